@@ -1,0 +1,1 @@
+"""What every operation needs: devices, compilation, launches, the operator table and operand checks."""

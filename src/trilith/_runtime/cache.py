@@ -1,0 +1,44 @@
+"""Compiled kernels on disk. The cache only saves time, so no fault in it is an error."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+_FORMAT = "kernels-v1"
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cached(key: str, build: Callable[[], bytes]) -> bytes:
+    """The bytes stored under a key; or, if they are missing or damaged, what `build` returns."""
+    entry = directory() / hashlib.sha256(key.encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        stored = entry.read_bytes()
+        # The driver trusts an image's own lengths, and may crash on a damaged one.
+        if stored == _with_digest(stored[_DIGEST_BYTES:]):
+            return stored[_DIGEST_BYTES:]
+    built = build()
+    with contextlib.suppress(OSError):
+        _replace(entry, _with_digest(built))
+    return built
+
+
+def directory() -> Path:
+    """Where entries are kept."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
+    return Path(os.environ.get("TRILITH_CACHE_DIR") or user_cache / "trilith") / _FORMAT
+
+
+def _with_digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest() + content
+
+
+def _replace(entry: Path, content: bytes) -> None:
+    """Other processes see the old entry or the new one, never a part."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=entry.parent) as staging:
+        staged = Path(staging, entry.name)
+        staged.write_bytes(content)
+        staged.replace(entry)

@@ -1,0 +1,99 @@
+"""The calls into the CUDA driver. Only a process that uses a GPU imports this."""
+
+import contextlib
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver
+
+from trilith._runtime.errors import LaunchError
+from trilith._runtime.kernel import Launch
+
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+
+
+class Allocation(NamedTuple):
+    """A range of addresses that belongs to a GPU."""
+
+    device: int
+    end: int
+
+
+class LoadedKernel:
+    """A kernel in one device's memory. The driver loads it into each context that launches it."""
+
+    def __init__(self, image: bytes, entry: str, device: int, shared_bytes: int) -> None:
+        self._entry, self._device = entry, device
+        self._image = image  # the driver may read it again for a later context
+        with _context_of(device):
+            self._library = self._checked(driver.cuLibraryLoadData(image, [], [], 0, [], [], 0))
+            kernel = self._checked(driver.cuLibraryGetKernel(self._library, entry.encode()))
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._checked(driver.cuKernelSetAttribute(limit, shared_bytes, kernel, device))
+        self._function = driver.CUfunction(int(kernel))
+
+    def launch(self, launch: Launch, fields: Sequence[int]) -> None:
+        """Queue the kernel on PyTorch's current stream. Threads share nothing here."""
+        if _is_current(self._device):
+            self._launch_in_context(launch, fields)
+        else:
+            with _context_of(self._device):
+                self._launch_in_context(launch, fields)
+
+    def unload(self) -> None:
+        """Wait for the device, then free the kernel."""
+        torch.cuda.synchronize(self._device)
+        self._checked(driver.cuLibraryUnload(self._library))
+
+    def _launch_in_context(self, launch: Launch, fields: Sequence[int]) -> None:
+        # One buffer holds the driver's list of arguments, whose only entry points at the struct after it.
+        buffer = array("q", (0, *fields))
+        address = buffer.buffer_info()[0]
+        buffer[0] = address + buffer.itemsize
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        _, blocks, threads, shared_bytes = launch
+        self._checked(
+            driver.cuLaunchKernel(self._function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, address, 0)
+        )
+
+    def _checked(self, result: tuple[Any, ...]) -> Any:
+        if result[0] != _SUCCESS:
+            raise LaunchError(f"the CUDA driver refused {self._entry} on cuda:{self._device}: {result[0].name}")
+        return result[-1]
+
+
+def allocation_at(address: int) -> Allocation | None:
+    """The GPU allocation that holds an address, if there is one."""
+    kind = driver.CUpointer_attribute
+    wanted = (
+        kind.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        kind.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        kind.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        kind.CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    )
+    status, values = driver.cuPointerGetAttributes(len(wanted), wanted, address)
+    if status != _SUCCESS or values[0] != driver.CUmemorytype.CU_MEMORYTYPE_DEVICE:
+        return None
+    _, device, start, size = map(int, values)
+    return Allocation(device, start + size)
+
+
+def _is_current(device: int) -> bool:
+    status, current = driver.cuCtxGetDevice()
+    return bool(status == _SUCCESS and int(current) == device)
+
+
+@contextlib.contextmanager
+def _context_of(device: int) -> Iterator[None]:
+    """Lend this thread PyTorch's context for a device. A new thread has none, and another device's will not do."""
+    status, context = driver.cuDevicePrimaryCtxRetain(device)
+    if status != _SUCCESS:
+        raise LaunchError(f"the CUDA driver gave no context for cuda:{device}: {status.name}")
+    driver.cuCtxPushCurrent(context)
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+        driver.cuDevicePrimaryCtxRelease(device)

@@ -1,0 +1,39 @@
+"""Trilith's exceptions. Each also derives from the type that PyTorch raises in its place."""
+
+import torch
+
+
+class TrilithError(RuntimeError):
+    """The base of every exception that Trilith raises."""
+
+
+class ArgumentError(TrilithError, ValueError):
+    """An argument is not what the function needs. Nothing was launched or written."""
+
+
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An argument has the wrong Python type."""
+
+
+class UnsupportedArgumentError(ArgumentError, NotImplementedError):
+    """The request makes sense, but Trilith has no code for it."""
+
+
+class CompileError(TrilithError):
+    """A kernel could not be compiled."""
+
+
+class LaunchError(TrilithError):
+    """The CUDA driver refused to load or launch a kernel."""
+
+
+class UnsupportedDeviceError(TrilithError):
+    """There is no GPU, or it is too old for this operation."""
+
+
+class UncheckedDeviceError(TrilithError):
+    """A self-check is required, and this GPU has not passed one."""
+
+
+class NotPositiveDefiniteError(TrilithError, torch.linalg.LinAlgError):  # type: ignore[name-defined, misc]
+    """A matrix has no Cholesky factor."""

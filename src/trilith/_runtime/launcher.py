@@ -1,0 +1,65 @@
+"""The one way to a kernel. Operations ask `current` whether a tensor gets kernels, and launch through it."""
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from trilith._runtime.device import DeviceInfo, describe_gpu
+from trilith._runtime.kernel import Kernel, Launch
+
+if TYPE_CHECKING:
+    from trilith._runtime.driver import LoadedKernel
+
+
+class Launcher:
+    """Compiles and loads each kernel at its first launch on a device."""
+
+    def __init__(self, acting_as: DeviceInfo | None = None) -> None:
+        """With `acting_as`, every GPU gets that older architecture's plans and instructions."""
+        self._acting_as = acting_as
+        self._loaded: dict[tuple[Kernel, int], LoadedKernel] = {}
+        self._loading = threading.Lock()
+
+    def runs_kernels_on(self, tensor: Tensor) -> bool:
+        """Whether a tensor gets kernels, and not the plain PyTorch definition."""
+        return tensor.is_cuda
+
+    def describe(self, device: int) -> DeviceInfo:
+        """The description to plan for."""
+        return self._acting_as or describe_gpu(device)
+
+    def launch(self, launch: Launch, device: int, fields: Sequence[int]) -> None:
+        """Queue a kernel on the device's current stream. `fields` fill its argument struct."""
+        loaded = self._loaded.get((launch.kernel, device)) or self._load(launch.kernel, device)
+        loaded.launch(launch, fields)
+
+    def unload(self) -> None:
+        """Free every loaded kernel."""
+        with self._loading:
+            while self._loaded:
+                self._loaded.popitem()[1].unload()
+
+    def _load(self, kernel: Kernel, device: int) -> "LoadedKernel":
+        from trilith._runtime.compiler import image_of, target_for
+        from trilith._runtime.driver import LoadedKernel
+
+        with self._loading:
+            if (kernel, device) not in self._loaded:
+                description = self.describe(device)
+                image = image_of(kernel, target_for(description.capability, portable=self._acting_as is not None))
+                self._loaded[kernel, device] = LoadedKernel(image, kernel.entry, device, description.shared_memory)
+            return self._loaded[kernel, device]
+
+
+current = Launcher()
+"""The tests replace this, to run kernels on the CPU or as an older architecture."""
+
+
+def shutdown() -> None:
+    """Wait for the GPUs and free Trilith's kernels. The next call loads them again.
+
+    No other thread may be inside Trilith, and CUDA graphs that hold its kernels must not be replayed afterwards.
+    """
+    current.unload()

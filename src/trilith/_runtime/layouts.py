@@ -1,0 +1,76 @@
+"""Questions about strides, answered without touching the data."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_MAX_OVERLAP_WORK = 100_000
+
+
+def column_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of PyTorch's own factors: column-major matrices, one after another."""
+    rows, columns = torch.sym_max(shape[-2], 1), torch.sym_max(shape[-1], 1)
+    strides, distance = [1, rows], rows * columns
+    for size in reversed(shape[:-2]):
+        strides.insert(0, distance)
+        distance = distance * torch.sym_max(size, 1)
+    return tuple(strides)
+
+
+def batch_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+    """The distance between consecutive matrices of the flattened batch, or None if it varies."""
+    axes = [(size, stride) for size, stride in zip(shape[:-2], strides, strict=False) if size > 1]
+    if any(outer != size * stride for (_, outer), (size, stride) in zip(axes, axes[1:], strict=False)):
+        return None
+    return axes[-1][1] if axes else 0
+
+
+def same_view(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors have the same elements at the same addresses."""
+    if (first.data_ptr(), first.shape, first.dtype) != (second.data_ptr(), second.shape, second.dtype):
+        return False
+    axes = zip(first.shape, first.stride(), second.stride(), strict=True)
+    return all(size == 1 or one == other for size, one, other in axes)
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors on one device share a byte. Disjoint blocks of one matrix do not."""
+    one, other = first.untyped_storage(), second.untyped_storage()
+    if one.data_ptr() + one.nbytes() <= other.data_ptr() or other.data_ptr() + other.nbytes() <= one.data_ptr():
+        return False
+    return _share_addresses(_addresses_of(first), _addresses_of(second))
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two elements of a tensor have the same address."""
+    if tensor.is_contiguous() or (tensor.ndim > 1 and tensor.mT.is_contiguous()):
+        return False
+    # Two such elements first differ in some index, and can be shifted so that one has 0 there and before.
+    rest = _addresses_of(tensor)
+    while rest.ndim:
+        if _share_addresses(rest[:1], rest[1:]):
+            return True
+        rest = rest[0, ...]
+    return False
+
+
+def _addresses_of(tensor: Tensor) -> np.ndarray:
+    """An array that lies where the tensor does. It may be GPU memory: never read it."""
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+        "typestr": f"|V{tensor.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _share_addresses(first: np.ndarray, second: np.ndarray) -> bool:
+    try:
+        return np.shares_memory(first, second, max_work=_MAX_OVERLAP_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

@@ -1,0 +1,120 @@
+"""Checks of the caller's arguments. Each error gives the argument's name, what it was and what is needed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from trilith._runtime.errors import ArgumentError, ArgumentTypeError, UnsupportedArgumentError
+from trilith._runtime.layouts import overlap, overlaps_itself
+
+Precision = Literal["full", "fast"]
+
+
+class Array(Protocol):
+    """A tensor, or an array of NumPy, CuPy, JAX or any other library that speaks DLPack."""
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+def as_input(name: str, value: Array) -> Tensor:
+    """A dense tensor over the caller's array."""
+    if isinstance(value, Tensor):
+        if value.layout is not torch.strided or value.is_nested:
+            raise UnsupportedArgumentError(f"{name} is a sparse or nested tensor, but a dense one is needed")
+        return value
+    if backward_axes := _backward_axes(value):
+        # PyTorch has no negative strides, and aborts the process on being given one.
+        return _import(name, _flipped(value, backward_axes)).flip(backward_axes)
+    return _import(name, value)
+
+
+def as_output(name: str, value: Array) -> Tensor:
+    """A dense tensor through which the caller's array may be written."""
+    if not isinstance(value, Tensor) and hasattr(value, "__dlpack__"):
+        if not _is_writable(value):
+            raise ArgumentError(f"{name} is an immutable {type(value).__name__}, but a writable array is needed")
+        if _backward_axes(value):
+            raise ArgumentError(f"{name} has a negative stride, but an output needs positive ones")
+    return as_input(name, value)
+
+
+def check_square_matrices(name: str, tensor: Tensor) -> None:
+    """Require FP32 or FP64 of shape (..., n, n)."""
+    shape = tensor.shape
+    if len(shape) < 2:
+        raise ArgumentError(f"{name} has shape {tuple(shape)}, but must have at least 2 dimensions")
+    if shape[-1] != shape[-2]:
+        raise ArgumentError(f"{name} has shape {tuple(shape)}, but must be batches of square matrices")
+    if tensor.dtype is not torch.float32 and tensor.dtype is not torch.float64:
+        raise UnsupportedArgumentError(f"{name} is {tensor.dtype}, but torch.float32 or torch.float64 is needed")
+
+
+def check_flag(name: str, value: bool) -> None:
+    """Require a bool: a string such as "L" would count as true."""
+    if not isinstance(value, bool):
+        raise ArgumentTypeError(f"{name} is {value!r}, but True or False is needed")
+
+
+def check_precision(precision: Precision) -> None:
+    """Require one of the two precisions."""
+    if precision not in ("full", "fast"):
+        raise ArgumentError(f'precision is {precision!r}, but "full" or "fast" is needed')
+
+
+def check_output(name: str, out: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    """Require the result's type, device and shape. As in PyTorch, an empty tensor may be resized to fit."""
+    if out.dtype != dtype:
+        raise ArgumentError(f"{name} is {out.dtype}, but the result is {dtype}")
+    if out.device != device:
+        raise ArgumentError(f"{name} is on {out.device}, but the result is on {device}")
+    if out.shape != shape and out.numel() != 0:
+        raise ArgumentError(f"{name} has shape {tuple(out.shape)}, but the result has shape {tuple(shape)}")
+
+
+def check_memory_of_output(name: str, out: Tensor, others: Mapping[str, Tensor]) -> None:
+    """Require that each element of an output can be written without changing another, or one of `others`."""
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise ArgumentError(f"{name} was made in inference mode, and cannot be written outside it")
+    if overlaps_itself(out):
+        raise ArgumentError(f"{name} has strides {out.stride()}, but each element needs an address of its own")
+    for other_name, other in others.items():
+        if overlap(out, other):
+            raise ArgumentError(f"{name} overlaps {other_name}, but needs memory of its own")
+
+
+def copy_to_output(out: Tensor, result: Tensor) -> None:
+    """Fill a checked output. An empty one first takes the result's shape and strides."""
+    if out.shape != result.shape:
+        out.resize_(result.numel()).as_strided_(result.shape, result.stride())
+    out.copy_(result)
+
+
+def _import(name: str, value: Array) -> Tensor:
+    if not hasattr(value, "__dlpack__"):
+        raise ArgumentTypeError(f"{name} is a {type(value).__name__}, but a tensor or a DLPack array is needed")
+    try:
+        tensor = torch.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise ArgumentError(f"{name} cannot be shared through DLPack: {error}") from error
+    if tensor.data_ptr() % tensor.itemsize:
+        raise ArgumentError(f"{name} is at address {tensor.data_ptr():#x}, but must be aligned to its element size")
+    return tensor
+
+
+def _backward_axes(value: Array) -> list[int]:
+    return [axis for axis, stride in enumerate(getattr(value, "strides", None) or ()) if stride < 0]
+
+
+def _flipped(value: Any, axes: list[int]) -> Any:
+    return value[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(value.ndim))]
+
+
+def _is_writable(value: Array) -> bool:
+    """DLPack's read-only flag is lost on the way into PyTorch, so ask the array interfaces."""
+    for protocol in ("__cuda_array_interface__", "__array_interface__"):
+        if interface := getattr(value, protocol, None):
+            _, read_only = interface["data"]
+            return not read_only
+    return False

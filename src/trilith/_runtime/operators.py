@@ -1,0 +1,102 @@
+"""The table of operators, and the shortest way to each that PyTorch's machinery allows.
+
+An operator is declared once. PyTorch's dispatcher, autograd, vmap and compiler all learn of it from that.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._functorch import TransformType, get_interpreter_stack
+from torch.autograd import forward_ad
+
+from trilith._runtime.errors import UnsupportedArgumentError
+
+OPERATORS: dict[str, "Operator"] = {}
+
+_library = torch.library.Library("trilith", "DEF")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One operation. Its callables all take the schema's arguments, by position."""
+
+    name: str
+    schema: str
+    """PyTorch's notation, which also says what is written: `Tensor(a!)`. Other tensors are only read."""
+    compute: Callable[..., Any]
+    """Runs on plain tensors."""
+    allocate: Callable[..., Any]
+    """Returns results of the right shapes, types and strides, not filled in."""
+    batch_rule: Callable[..., Any]
+    """As `torch.library.register_vmap` takes it."""
+    derivatives: type[torch.autograd.Function]
+    """Wraps `torch.ops.trilith.<name>`. (`register_autograd` would make forward derivatives zero.)"""
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Run the operator, through only those layers that this call needs."""
+        if is_plain_call(*arguments):
+            return self.compute(*arguments)
+        if torch.compiler.is_compiling():
+            from trilith._runtime.tracing import call_in_graph
+
+            return call_in_graph(self.name, *arguments)
+        return self.dispatch(*arguments)
+
+    def dispatch(self, *arguments: Any) -> Any:
+        """Run the operator where autograd, transforms, modes and tensor subclasses can see it."""
+        transforms = [interpreter.key() for interpreter in get_interpreter_stack() or ()]
+        if transforms.count(TransformType.Jvp) > 1:
+            # PyTorch does not differentiate a Function's jvp forward again: the result would be zero.
+            raise UnsupportedArgumentError(
+                f"{self.name} has no forward-over-forward derivative; use jacfwd over jacrev, as hessian does"
+            )
+        if any(transform != TransformType.Functionalize for transform in transforms):
+            return self.derivatives.apply(*arguments)  # type: ignore[no-untyped-call]
+        return getattr(torch.ops.trilith, self.name)(*arguments)
+
+    def _autograd_kernel(self, *arguments: Any) -> Any:
+        if any(isinstance(argument, Tensor) and wants_derivative(argument) for argument in arguments):
+            return self.derivatives.apply(*arguments)  # type: ignore[no-untyped-call]
+        with torch._C._AutoDispatchBelowAutograd():
+            return getattr(torch.ops.trilith, self.name)(*arguments)
+
+
+def declare(operator: Operator) -> Operator:
+    """Enter an operator in the table and register it with PyTorch."""
+    OPERATORS[operator.name] = operator
+    _library.define(operator.name + operator.schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(operator.name, operator.compute, "CompositeExplicitAutograd")
+    _library.impl(operator.name, operator._autograd_kernel, "Autograd")
+    torch.library.register_fake(f"trilith::{operator.name}", operator.allocate, lib=_library)
+    torch.library.register_vmap(f"trilith::{operator.name}", operator.batch_rule, lib=_library)
+    return operator
+
+
+def wants_derivative(tensor: Tensor) -> bool:
+    """Whether reverse or forward mode is following a tensor."""
+    return (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_plain_call(*arguments: Any) -> bool:
+    """Whether the tensors are just memory and nothing watches the call, so that the dispatcher can be skipped."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    for argument in arguments:
+        if isinstance(argument, Tensor) and (
+            type(argument) not in _PLAIN_TYPES
+            or (argument.requires_grad and torch.is_grad_enabled())
+            or argument.is_neg()
+            or argument.is_meta
+        ):
+            return False
+    return True

@@ -1,0 +1,36 @@
+// Powers of two that bring a positive definite matrix into FP16's range without rounding.
+//
+// With S = diag(scales), the kernels factor S A S, whose factor is S L. Since |L[i, j]| <= sqrt(A[i, i]),
+// the diagonal alone says how far each row may be scaled up. In FP64 the same scales keep pivots normal.
+#include "_tiles/block.cuh"
+
+inline int exponent_of(float x) { return (__float_as_int(x) >> 23 & 0xff) - 127; }
+inline int exponent_of(double x) { return (__double_as_longlong(x) >> 52 & 0x7ff) - 1023; }
+
+inline Real power_of_two(int exponent) {
+  if constexpr (sizeof(Real) == 8) return __longlong_as_double(Index(exponent + 1023) << 52);
+  else return __int_as_float((exponent + 127) << 23);
+}
+
+// Takes sqrt(diagonal) to between 2^14 and 2^15.
+inline Real scale_for(Real diagonal) { return power_of_two(14 - (exponent_of(diagonal) >> 1)); }
+
+// The scales of the two rows of a lane's patch.
+struct RowScales {
+  Vector<2> rows;
+
+  explicit RowScales(const Real* block_rows) : rows(*reinterpret_cast<const Vector<2>*>(block_rows + patch_row())) {}
+
+  // A block of A to the same block of S A S. The product of two scales could overflow.
+  Block scale(Block block, const Real* block_columns) const {
+    const auto columns = *reinterpret_cast<const Vector<4>*>(block_columns + patch_column());
+    for_each_entry([&](int r, int c) { block.at[r][c] = block.at[r][c] * rows.at[r] * columns.at[c]; });
+    return block;
+  }
+
+  // A block of S L to the same block of L.
+  Block unscale(Block block) const {
+    for_each_entry([&](int r, int c) { block.at[r][c] *= power_of_two(-exponent_of(rows.at[r])); });
+    return block;
+  }
+};

@@ -1,0 +1,66 @@
+"""Runs the CUDA kernels' own source on CPU tensors, compiled by g++ against primitives.h."""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+import trilith
+from trilith._runtime.cache import cached
+from trilith._runtime.launcher import Launcher
+
+HERE = Path(__file__).parent
+COMMAND = [
+    *("g++", "-std=c++20", "-O2", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique"),
+    *("-U_FORTIFY_SOURCE", "-fcf-protection=none"),  # both forbid a jump to another stack
+    *("-fvisibility=hidden", "-shared", "-fPIC", "-include", str(HERE / "primitives.h"), "-xc++", "-"),
+]
+EXPORT = """
+extern "C" [[gnu::visibility("default")]] const char* launch(
+    unsigned blocks, int threads, int shared_bytes, unsigned seed, const int64_t* fields, int field_count) {{
+  return launch_on_host({entry}, blocks, threads, shared_bytes, seed, fields, field_count);
+}}
+"""
+
+
+class Emulator(Launcher):
+    """Plans as for a named architecture, and gives each launch another order of threads."""
+
+    def __init__(self, architecture="sm_90", seed=1):
+        super().__init__(trilith.device_info(architecture))
+        self.seed = seed
+        self.launches = []
+
+    def runs_kernels_on(self, tensor):
+        return tensor.device == torch.device("cpu")
+
+    def launch(self, launch, device, fields):
+        assert launch.shared_bytes <= self.describe(device).shared_memory
+        self.launches.append(launch)
+        self.seed += 1
+        run = load(self.source_of(launch.kernel) + EXPORT.format(entry=launch.kernel.entry))
+        struct = (ctypes.c_int64 * len(fields))(*fields)
+        if failure := run(launch.blocks, launch.threads, launch.shared_bytes, self.seed, struct, len(fields)):
+            raise trilith.LaunchError(failure.decode())
+
+    def source_of(self, kernel):
+        return kernel.source()
+
+
+@functools.cache
+def load(source):
+    headers = [header.read_text() for header in sorted(HERE.glob("*.h"))]
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernel.so")
+
+        def build():
+            subprocess.run([*COMMAND, "-o", library], input=source, text=True, check=True)
+            return library.read_bytes()
+
+        library.write_bytes(cached(repr((COMMAND, headers, source)), build))
+        run = ctypes.PyDLL(library).launch  # it keeps the interpreter's lock: the scheduler's state is global
+    run.restype = ctypes.c_char_p
+    return run

@@ -1,0 +1,163 @@
+// CUDA's built-ins and the package's primitives.cuh, for g++.
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+#include "scheduler.h"
+
+#define __global__
+#define __launch_bounds__(...)
+#define threadIdx host::thread_index
+#define blockIdx host::block_index
+#define blockDim host::block_size
+
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+using std::fma, std::max, std::min;
+
+inline void __syncthreads() { host::arrive(0, blockDim.x, true); }
+inline void __syncwarp() { host::suspend(host::State::at_warp_barrier); }
+template <class T> T __shfl_sync(unsigned, T value, int source, int width = 32) {
+  return host::gather_from_warp(value)[threadIdx.x % 32 / width * width + source % width];
+}
+
+template <class T> T* aligned(T* address) {
+  host::require(uintptr_t(address) % sizeof(T) == 0, "a misaligned address");
+  return address;
+}
+template <class T> T __ldcs(const T* address) { return *aligned(address); }
+template <class T> void __stcs(T* address, T value) { *aligned(address) = value; }
+
+inline int __float_as_int(float x) { return std::bit_cast<int>(x); }
+inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
+inline long long __double_as_longlong(double x) { return std::bit_cast<long long>(x); }
+inline double __longlong_as_double(long long x) { return std::bit_cast<double>(x); }
+inline int atomicAdd(int* address, int value) { return std::exchange(*address, *address + value); }
+inline int atomicMin(int* address, int value) { return std::exchange(*address, min(*address, value)); }
+template <class T> T rsqrt(T x) { return 1 / std::sqrt((long double)x); }
+
+template <class T> T& shared_memory() {
+  host::require(sizeof(T) <= host::shared_bytes, "the launch has too little shared memory");
+  return *reinterpret_cast<T*>(host::block->shared.data());
+}
+
+namespace host {
+
+struct HalfPair { _Float16 x, y; };
+
+// A tensor core's sum: each term is cut 25 bits below the largest one's leading bit, and the total toward zero.
+inline float truncating_sum(const float (&terms)[17]) {
+  double largest = 0, plain = 0, total = 0;
+  for (double term : terms) largest = max(largest, std::abs(term)), plain += term;
+  if (largest == 0 || !std::isfinite(plain)) return plain;
+  const double unit = std::bit_cast<double>(std::bit_cast<uint64_t>(largest) >> 52 << 52) * 0x1p-25, scale = 1 / unit;
+  for (double term : terms) total += int(term * scale);
+  return std::bit_cast<double>(std::bit_cast<uint64_t>(total * unit) >> 29 << 29);
+}
+
+template <class T> struct Fragments { T a[2][4], b[4]; };
+
+// Calls `finish(c, a, b)` for each of this lane's sums, with the 16 entries of its two rows.
+template <class T, class Finish> void for_each_sum(T* const (&sums)[4], const Fragments<T>& own, Finish finish) {
+  const Fragments<T>* lanes = gather_from_warp(own);
+  for (int e = 0; e < 4; ++e) {
+    const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + e % 2;
+    T a[16], b[16];
+    for (int q = 0; q < 4; ++q) {
+      memcpy(a + 4 * q, lanes[4 * row + q].a[e / 2], sizeof own.b);
+      memcpy(b + 4 * q, lanes[4 * column + q].b, sizeof own.b);
+    }
+    finish(*sums[e], a, b);
+  }
+}
+
+inline void widen(float (&to)[4], const unsigned (&pairs)[2]) {
+  for (int i = 0; i < 2; ++i) {
+    const auto pair = std::bit_cast<HalfPair>(pairs[i]);
+    to[2 * i] = pair.x, to[2 * i + 1] = pair.y;
+  }
+}
+
+}  // namespace host
+
+inline void split_pair(float x, float y, unsigned& high, unsigned& low) {
+  const host::HalfPair rounded{_Float16(x), _Float16(y)};
+  high = std::bit_cast<unsigned>(rounded);
+  low = std::bit_cast<unsigned>(host::HalfPair{_Float16(x - float(rounded.x)), _Float16(y - float(rounded.y))});
+}
+
+inline void load_four_runs(unsigned& first, unsigned& second, unsigned& third, unsigned& fourth, const unsigned* run) {
+  const unsigned* const* runs = host::gather_from_warp(run);
+  const int lane = threadIdx.x % 32;
+  auto word = [&](int i) { return runs[8 * i + lane / 4][lane]; };
+  first = word(0), second = word(1), third = word(2), fourth = word(3);
+}
+
+inline void mma(float& c0, float& c1, float& c2, float& c3,
+                const unsigned (&top)[2], const unsigned (&bottom)[2], const unsigned (&b)[2]) {
+  host::Fragments<float> own;
+  host::widen(own.a[0], top), host::widen(own.a[1], bottom), host::widen(own.b, b);
+  host::for_each_sum<float>({&c0, &c1, &c2, &c3}, own, [](float& c, const float* a, const float* b) {
+    float terms[17] = {c};
+    for (int k = 0; k < 16; ++k) terms[k + 1] = a[k] * b[k];
+    c = host::truncating_sum(terms);
+  });
+}
+
+inline void mma(double& c0, double& c1, double& c2, double& c3,
+                const double (&top)[4], const double (&bottom)[4], const double (&b)[4]) {
+  host::Fragments<double> own;
+  for (int k = 0; k < 4; ++k) own.a[0][k] = top[k], own.a[1][k] = bottom[k], own.b[k] = b[k];
+  host::for_each_sum<double>({&c0, &c1, &c2, &c3}, own, [](double& c, const double* a, const double* b) {
+    for (int k = 0; k < 16; ++k) c = fma(a[k], b[k], c);
+  });
+}
+
+inline float estimate_rsqrt(float x) { return rsqrt(std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.f, x) : x); }
+
+// The instruction reads and writes only the upper 32 bits.
+inline double estimate_rsqrt(double x) {
+  const double exact = rsqrt(std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0., x) : x);
+  return std::bit_cast<double>(std::bit_cast<uint64_t>(exact) >> 32 << 32);
+}
+
+inline void arrive_and_wait(int barrier, int warps) { host::arrive(barrier, 32 * warps, true); }
+inline void arrive(int barrier, int warps) { host::arrive(barrier, 32 * warps, false); }
+
+inline int load_acquire(const int* address) {
+  host::suspend(host::State::yielded);
+  return *address;
+}
+
+// Others get their turn at once, so that they see what has not been written yet.
+inline void store_release(int* address, int value) {
+  *address = value;
+  host::suspend(host::State::yielded);
+}
+
+// The destination is poisoned at once and filled as late as is allowed. The source is read at once.
+inline void copy_async(uint4* to, const uint4* from) {
+  memset(aligned(to), host::kPoison, sizeof *to);
+  host::self().open_copies.push_back({to, std::bit_cast<host::Copy::Bytes>(*aligned(from))});
+}
+
+inline void close_copy_group() { host::self().copy_groups.push_back(std::exchange(host::self().open_copies, {})); }
+
+template <int kPending> void wait_for_copy_groups() {
+  for (auto& groups = host::self().copy_groups; groups.size() > kPending; groups.pop_front())
+    for (const host::Copy& copy : groups.front()) memcpy(copy.to, &copy.bytes, sizeof copy.bytes);
+}
+
+// What Python calls. Returns what went wrong, or null.
+template <class Arguments>
+const char* launch_on_host(void (*entry)(Arguments), unsigned blocks, int threads, size_t shared_bytes,
+                           unsigned seed, const int64_t* fields, size_t field_count) {
+  if (field_count * sizeof *fields != sizeof(Arguments)) return "the fields do not fill the kernel's argument";
+  try {
+    host::run_grid(blocks, threads, shared_bytes, seed, [=] { entry(*reinterpret_cast<const Arguments*>(fields)); });
+    return nullptr;
+  } catch (const host::Failure& failure) {
+    static std::string message;
+    return (message = failure.what).c_str();
+  }
+}
