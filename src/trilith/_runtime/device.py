@@ -79,7 +79,7 @@ def device_info(device: Device = None) -> DeviceInfo:
 def gpu_index(device: Device) -> int:
     """The index of a GPU that this process can use. None is the current one."""
     try:
-        parsed = torch.device("cuda", device) if device is None or isinstance(device, int) else torch.device(device)
+        parsed = torch.device("cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else device)
     except (RuntimeError, TypeError) as error:
         raise ArgumentError(f"device is {device!r}, but a CUDA device is needed") from error
     if parsed.type != "cuda":
@@ -100,6 +100,6 @@ def describe_gpu(index: int) -> DeviceInfo:
         name=properties.name,
         capability=(properties.major, properties.minor),
         sm_count=properties.multi_processor_count,
-        shared_memory=properties.shared_memory_per_block_optin,
+        shared_memory=properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         l2_cache=properties.L2_cache_size,
     )

@@ -1,29 +1,19 @@
 """Questions about strides, answered without touching the data."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 _MAX_OVERLAP_WORK = 100_000
 
 
-def column_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    """The strides of PyTorch's own factors: column-major matrices, one after another."""
-    rows, columns = torch.sym_max(shape[-2], 1), torch.sym_max(shape[-1], 1)
-    strides, distance = [1, rows], rows * columns
-    for size in reversed(shape[:-2]):
-        strides.insert(0, distance)
-        distance = distance * torch.sym_max(size, 1)
-    return tuple(strides)
-
-
 def batch_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
     """The distance between consecutive matrices of the flattened batch, or None if it varies."""
     axes = [(size, stride) for size, stride in zip(shape[:-2], strides, strict=False) if size > 1]
-    if any(outer != size * stride for (_, outer), (size, stride) in zip(axes, axes[1:], strict=False)):
+    if any(outer != size * stride for (_, outer), (size, stride) in pairwise(axes)):
         return None
     return axes[-1][1] if axes else 0
 
@@ -71,6 +61,6 @@ def _addresses_of(tensor: Tensor) -> np.ndarray:
 
 def _share_addresses(first: np.ndarray, second: np.ndarray) -> bool:
     try:
-        return np.shares_memory(first, second, max_work=_MAX_OVERLAP_WORK)  # type: ignore[arg-type]
+        return np.shares_memory(first, second, max_work=_MAX_OVERLAP_WORK)
     except np.exceptions.TooHardError:
         return True

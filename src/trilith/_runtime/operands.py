@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from trilith._runtime.errors import ArgumentError, ArgumentTypeError, UnsupportedArgumentError
 from trilith._runtime.layouts import overlap, overlaps_itself
@@ -95,7 +96,7 @@ def _import(name: str, value: Array) -> Tensor:
     if not hasattr(value, "__dlpack__"):
         raise ArgumentTypeError(f"{name} is a {type(value).__name__}, but a tensor or a DLPack array is needed")
     try:
-        tensor = torch.from_dlpack(value)
+        tensor = from_dlpack(value)
     except (BufferError, RuntimeError, TypeError) as error:
         raise ArgumentError(f"{name} cannot be shared through DLPack: {error}") from error
     if tensor.data_ptr() % tensor.itemsize:

@@ -55,12 +55,12 @@ class Operator:
                 f"{self.name} has no forward-over-forward derivative; use jacfwd over jacrev, as hessian does"
             )
         if any(transform != TransformType.Functionalize for transform in transforms):
-            return self.derivatives.apply(*arguments)  # type: ignore[no-untyped-call]
+            return self.derivatives.apply(*arguments)
         return getattr(torch.ops.trilith, self.name)(*arguments)
 
     def _autograd_kernel(self, *arguments: Any) -> Any:
         if any(isinstance(argument, Tensor) and wants_derivative(argument) for argument in arguments):
-            return self.derivatives.apply(*arguments)  # type: ignore[no-untyped-call]
+            return self.derivatives.apply(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return getattr(torch.ops.trilith, self.name)(*arguments)
 

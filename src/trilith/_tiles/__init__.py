@@ -11,3 +11,6 @@ TILE = 64
 
 COUNTER_INTS = 32
 """32-bit integers from one progress counter to the next: a cache line."""
+
+RING_BYTES = 3 * 16384
+"""Shared memory through which the operands of a tile's update flow."""

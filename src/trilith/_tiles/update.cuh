@@ -6,12 +6,9 @@
 constexpr int kStepSlabs = 8192 / sizeof(Slab);
 constexpr int kStepsPerTile = kTileBlocks / kStepSlabs;
 
-#ifndef LAB_STAGES
-#define LAB_STAGES 3
-#endif
 // Shared memory through which the steps' operands flow.
 struct Ring {
-  static constexpr int kStages = LAB_STAGES;
+  static constexpr int kStages = 3;
   struct Stage {
     Slab left[kStepSlabs], right[kStepSlabs];
   } stages[kStages];

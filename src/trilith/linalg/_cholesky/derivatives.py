@@ -32,7 +32,7 @@ class CholeskyDerivatives(torch.autograd.Function):
         ctx.save_for_forward(factor)
 
     @staticmethod
-    def backward(ctx: Any, factor_gradient: Tensor, _info_gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, factor_gradient: Tensor, _info_gradient: Tensor) -> tuple[Tensor, None, None]:
         """The symmetric part of L^-T half_lower(L^T G) L^-1."""
         (factor,) = ctx.saved_tensors
         lower = _as_lower(factor, ctx.upper).double()
@@ -41,7 +41,7 @@ class CholeskyDerivatives(torch.autograd.Function):
         return ((gradient + gradient.mT) / 2).to(factor.dtype), None, None
 
     @staticmethod
-    def jvp(ctx: Any, a_tangent: Tensor, *_flag_tangents: None) -> tuple[Tensor, None]:  # type: ignore[override]
+    def jvp(ctx: Any, a_tangent: Tensor, *_flag_tangents: None) -> tuple[Tensor, None]:
         """L half_lower(L^-1 dA L^-T)."""
         (factor,) = ctx.saved_tensors
         lower = _as_lower(factor, ctx.upper).double()

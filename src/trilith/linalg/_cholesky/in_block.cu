@@ -34,10 +34,8 @@ struct MatrixRow {
   }
 };
 
-#ifndef LAB_BLOCK_MIN
-#define LAB_BLOCK_MIN (sizeof(Real) == 4 ? 2 : 1)
-#endif
-extern "C" __global__ void __launch_bounds__(kMaxWarps * kWarp, LAB_BLOCK_MIN) cholesky_in_block(const Problem problem) {
+extern "C" __global__ void __launch_bounds__(kMaxWarps * kWarp, WARPS_PER_SM / kMaxWarps)
+cholesky_in_block(const Problem problem) {
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_in_block(), warps = blockDim.x / kWarp;
   const BlockRow a(problem.a.matrix(blockIdx.x, problem.n), warp), l(problem.l.matrix(blockIdx.x, problem.n), warp);

@@ -29,9 +29,6 @@ template <class Row> Block run_relay(Row& row, Block diagonal, int warp, int war
       block -= product(load_left(row.slot(warp, k)), load_right(row.slot(column, k)));
 
     block = substitute(block, row.triangle(column), [&](int quarter) {
-#if LAB_ONE_BARRIER
-      if (quarter == 0)
-#endif
       arrive_and_wait(kFirstQuarterBarrier + quarter, warps - column);
     });
     const Packed packed = pack(block);
@@ -44,11 +41,7 @@ template <class Row> Block run_relay(Row& row, Block diagonal, int warp, int war
     else if (warps_below > 1) arrive(kColumnBarrier, warps_below);
   }
   return factor(diagonal, row.triangle(warp), [&](int quarter) {
-#if LAB_ONE_BARRIER
-    if (quarter == 3 && warp + 1 < warps) arrive(kFirstQuarterBarrier, warps - warp);
-#else
     if (warp + 1 < warps) arrive(kFirstQuarterBarrier + quarter, warps - warp);
-#endif
   });
 }
 

@@ -14,10 +14,12 @@ struct RowCounters {
 
 struct Graph {
   Problem problem;
-  Batch diagonal;  // matrices with the diagonal of `a`, which no task overwrites
-  Slab* packed;    // each matrix's lower tiles, row by row
-  Counter* counters;  // the next ticket, then each matrix's RowCounters
-  Index group;     // matrices that are factored together; the next group follows when these are under way
+  Batch diagonal;    // matrices with the diagonal of `a`, which no task overwrites
+  Slab* packed;      // each matrix's lower tiles, row by row
+  Counter* tickets;  // each matrix's RowCounters follow it
+  Index group;       // matrices that are factored together; the next group follows when these are under way
+
+  RowCounters* row_counters() const { return reinterpret_cast<RowCounters*>(tickets + 1); }
 };
 
 struct Shared {
@@ -103,7 +105,7 @@ class Worker {
 
   Matrix matrix_of(const Batch& batch) const { return batch.matrix(task.matrix, graph.problem.n); }
   BlockRow block_row_of(const Batch& batch, int row) const { return {matrix_of(batch), row * kTileBlocks + warp}; }
-  RowCounters& counters(int row) const { return reinterpret_cast<RowCounters*>(graph.counters + 1)[task.matrix * tiles + row]; }
+  RowCounters& counters(int row) const { return graph.row_counters()[task.matrix * tiles + row]; }
   RowScales row_scales() const { return RowScales(shared.row_scales + warp * kBlock); }
   TileRow tile_row(int row) const { return {packed_tile(row, 0), {&counters(row).done}}; }
 
@@ -170,23 +172,14 @@ class Worker {
     return diagonal;
   }
 
-  // strip = strip * L^-T for the diagonal tile in shared memory. The strip turns by a block each round,
-  // so that the loop need not be unrolled: the critical path would wait for the longer code to load.
+  // strip = strip * L^-T for the diagonal tile in shared memory.
   template <class Keep> void solve(Strip& strip, Keep keep) const {
     Slab* above = shared.diagonal_tile();
-#if LAB_UNROLL_SOLVE
-#pragma unroll
-#else
-#pragma unroll 1
-#endif
-    for (int column = 0; column < kTileBlocks; ++column) {
-      const Block solved = substitute(strip.blocks[0], triangle_in(above, column), [](int) {});
-      const Packed packed = pack(solved);
-      UNROLLED for (int ahead = 1; ahead < kTileBlocks; ++ahead) {
-        Block& block = strip.blocks[ahead - 1] = strip.blocks[ahead];
-        if (column + ahead < kTileBlocks) block -= product(packed, load_right(above[column].blocks[column + ahead]));
-      }
-      strip.blocks[kTileBlocks - 1] = solved;
+    UNROLLED for (int column = 0; column < kTileBlocks; ++column) {
+      strip.blocks[column] = substitute(strip.blocks[column], triangle_in(above, column), [](int) {});
+      const Packed packed = pack(strip.blocks[column]);
+      UNROLLED for (int later = column + 1; later < kTileBlocks; ++later)
+        strip.blocks[later] -= product(packed, load_right(above[column].blocks[later]));
       keep(column, packed);
     }
   }
@@ -194,7 +187,8 @@ class Worker {
   void factor_diagonal(Block diagonal) const {
     Slab* tile = packed_tile(task.row, task.row);
     const int first_block = task.row * kTileBlocks, first_column = task.row > 0 ? -kTileBlocks : 0;
-    DiagonalRow row{first_column, shared, tile, block_row_of(graph.problem.l, task.row), row_scales(), warp, first_block};
+    const BlockRow l = block_row_of(graph.problem.l, task.row);
+    DiagonalRow row{first_column, shared, tile, l, row_scales(), warp, first_block};
     diagonal = run_relay(row, diagonal, warp, kTileBlocks);
     tile[warp].blocks[warp].put(row.slot(warp, warp).get());
     note_failures(shared.failure, diagonal, first_block + warp);
@@ -204,7 +198,7 @@ class Worker {
       report_failure();
       store_release(&counters(task.row).done.value, task.row + 1);
     }
-    store_from_diagonal(row.l, first_block + warp, row.scales.unscale(diagonal), first_block + kTileBlocks);
+    store_from_diagonal(l, first_block + warp, row.scales.unscale(diagonal), first_block + kTileBlocks);
   }
 
   // A matrix's diagonal tiles are factored in order, so the first failure reported is the first of all.
@@ -224,12 +218,9 @@ class Worker {
   }
 };
 
-#ifndef LAB_GRAPH_MIN
-#define LAB_GRAPH_MIN (sizeof(Real) == 4 ? 3 : 2)
-#endif
-extern "C" __global__ void __launch_bounds__(kTileThreads, LAB_GRAPH_MIN) cholesky_tile_graph(const Graph graph) {
+extern "C" __global__ void __launch_bounds__(kTileThreads, BLOCKS_PER_SM) cholesky_tile_graph(const Graph graph) {
   Shared& shared = shared_memory<Shared>();
   const int tiles = divide_up(graph.problem.n, kTile);
-  const int ticket = draw_ticket(*graph.counters, shared.mailbox[0]);
+  const int ticket = draw_ticket(*graph.tickets, shared.mailbox[0]);
   Worker(graph, shared, task_for(ticket, tiles, graph.problem.batch, graph.group), tiles).run();
 }
