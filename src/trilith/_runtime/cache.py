@@ -3,9 +3,10 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
+
+from trilith._runtime.files import replacing
 
 _FORMAT = "kernels-v1"
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -21,7 +22,9 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
             return stored[_DIGEST_BYTES:]
     built = build()
     with contextlib.suppress(OSError):
-        _replace(entry, _with_digest(built))
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(entry) as staged:
+            staged.write_bytes(_with_digest(built))
     return built
 
 
@@ -33,12 +36,3 @@ def directory() -> Path:
 
 def _with_digest(content: bytes) -> bytes:
     return hashlib.sha256(content).digest() + content
-
-
-def _replace(entry: Path, content: bytes) -> None:
-    """Other processes see the old entry or the new one, never a part."""
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=entry.parent) as staging:
-        staged = Path(staging, entry.name)
-        staged.write_bytes(content)
-        staged.replace(entry)

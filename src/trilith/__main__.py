@@ -1,0 +1,5 @@
+"""`python -m trilith`."""
+
+from trilith._cli import main
+
+main()

@@ -1,0 +1,61 @@
+"""How good a result is, measured in float64 and a piece at a time, so that any size can be checked."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_PANEL_ELEMENTS = 1 << 25
+_EXACT_BITS = 25  # products of two numbers this long, and sums no larger than those, are exact in float64
+
+
+def backward_errors(a: Tensor, factor: Tensor, *, upper: bool = False) -> Tensor:
+    """norm(L L^T - A) / norm(A) in the Frobenius norm, for each matrix. Only one triangle of `a` is read."""
+    *batch, n, _ = a.shape
+    if a.numel() == 0:
+        return a.new_zeros(batch, dtype=torch.float64)
+    a, factor = ((matrices.mT if upper else matrices).reshape(-1, n, n) for matrices in (a, factor))
+    together = max(1, _PANEL_ELEMENTS // n**2)
+    return torch.cat([*map(_backward_errors, a.split(together), factor.split(together))]).view(batch)
+
+
+def _backward_errors(a: Tensor, lower: Tensor) -> Tensor:
+    n = a.shape[-1]
+    height = math.ceil(_PANEL_ELEMENTS / n)
+    # A power of two that keeps squares of entries in range.
+    scale = _power_of_two_above(a.diagonal(dim1=1, dim2=2).amax(1).double().rsqrt())[:, None, None]
+    squared_residual, squared_norm = a.new_zeros(2, len(a), dtype=torch.float64)
+    for top in range(0, n, height):
+        for left in range(0, top + 1, height):
+            rows, columns, depth = slice(top, top + height), slice(left, left + height), slice(left + height)
+            block = a[:, rows, columns] * scale * scale
+            panels = lower[:, rows, depth] * scale, lower[:, columns, depth] * scale
+            if lower.dtype == torch.float64:
+                residual = _exact_residual(block, *panels)
+            else:
+                residual = block - panels[0] @ panels[1].mT
+            squared_residual += _symmetric_squares(residual, top - left)
+            squared_norm += _symmetric_squares(block, top - left)
+    return (squared_residual / squared_norm).sqrt()
+
+
+def _exact_residual(block: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Block - left @ right.mT. A plain product would round by as much as the error that is to be measured."""
+    left_head, right_head = _head(left), _head(right)
+    return block - left_head @ right_head.mT - (left_head @ (right - right_head).mT + (left - left_head) @ right.mT)
+
+
+def _head(rows: Tensor) -> Tensor:
+    """Each row, rounded to a few bits below its norm."""
+    unit = _power_of_two_above(rows.square().sum(-1, keepdim=True).sqrt()) * 2.0**-_EXACT_BITS
+    return (rows / unit).round() * unit
+
+
+def _power_of_two_above(values: Tensor) -> Tensor:
+    positive = values.clamp(min=2.0**-600)
+    return positive / positive.frexp().mantissa
+
+
+def _symmetric_squares(block: Tensor, diagonal: int) -> Tensor:
+    """A block's share of a symmetric matrix's squared norm: what is below the diagonal counts twice."""
+    return block.tril(diagonal).square().sum((1, 2)) + block.tril(diagonal - 1).square().sum((1, 2))

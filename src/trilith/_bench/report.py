@@ -1,0 +1,78 @@
+"""Measurements as a table and as JSON."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from rich import box
+from rich.table import Table
+
+import trilith
+from trilith._bench.suite import OURS, Series, label
+
+_JSON_VERSION = 1
+
+
+def table_of(series: Series, device_name: str) -> Table:
+    """A row for each shape, then the geometric means."""
+    suite, baseline = series.suite, series.suite.rivals[0]
+    contenders = (OURS, *suite.rivals)
+    table = Table(
+        title=f"{suite.name}, {series.type_name}, on {device_name}",
+        caption=f"times in microseconds; error is the worst {suite.error_name}",
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    speedups = (f"speed-up\n{baseline}", "speed-up\nfastest")
+    for heading in (" x ".join(suite.dimensions), *contenders, *speedups, f"error\n{OURS}", f"error\n{baseline}"):
+        table.add_column(heading, justify="right", overflow="fold")
+    for row in series.measurements:
+        table.add_row(
+            label(row.shape),
+            *(_format_time(row.microseconds.get(name)) for name in contenders),
+            *(f"{row.speedup(rival):.2f}x" for rival in (baseline, None)),
+            *(f"{row.errors[name]:.1e}" for name in (OURS, baseline)),
+        )
+    means = (f"{series.mean_speedup(rival):.2f}x" for rival in (baseline, None))
+    table.add_row("geomean", *[""] * len(contenders), *means, style="bold")
+    return table
+
+
+def json_of(all_series: Sequence[Series], device_name: str) -> str:
+    """Everything measured, in the format that docs/commands.md describes."""
+    report = {
+        "version": _JSON_VERSION,
+        "device": device_name,
+        "trilith": trilith.__version__,
+        "torch": torch.__version__,
+        "series": [_record_of(series) for series in all_series],
+    }
+    return json.dumps(report, indent=2) + "\n"
+
+
+def _record_of(series: Series) -> dict[str, Any]:
+    baseline = series.suite.rivals[0]
+    return {
+        "suite": series.suite.name,
+        "dtype": series.type_name,
+        "baseline": baseline,
+        "mean_speedup": series.mean_speedup(baseline),
+        "mean_speedup_over_fastest": series.mean_speedup(),
+        "cases": [
+            {
+                "shape": dict(zip(series.suite.dimensions, row.shape, strict=True)),
+                "microseconds": row.microseconds,
+                "errors": {name: error if math.isfinite(error) else None for name, error in row.errors.items()},
+                "speedup": row.speedup(baseline),
+                "speedup_over_fastest": row.speedup(),
+            }
+            for row in series.measurements
+        ],
+    }
+
+
+def _format_time(microseconds: float | None) -> str:
+    return "" if microseconds is None else f"{microseconds:.{1 if microseconds < 100 else 0}f}"

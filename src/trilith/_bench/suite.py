@@ -1,0 +1,91 @@
+"""What a benchmark suite is, and how one of its cases is measured."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trilith._bench.timing import median_seconds
+
+OURS = "trilith"
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """One case, ready to run."""
+
+    inputs: Sequence[Any]
+    calls: Mapping[str, Callable[[Any], Any]]
+    """By contender: `OURS`, the suite's baseline, and those other rivals that suit this case."""
+    error: Callable[[Any, Any], float]
+    """Of an input and a contender's result."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    """A family of cases: every shape in every type."""
+
+    name: str
+    dimensions: tuple[str, ...]
+    """What the numbers of a shape are."""
+    shapes: tuple[Shape, ...]
+    cpu_shapes: tuple[Shape, ...]
+    """Small enough to take seconds where there is no GPU."""
+    dtypes: tuple[torch.dtype, ...]
+    rivals: tuple[str, ...]
+    """The first is the baseline, which runs every case."""
+    error_name: str
+    peak_bytes: Callable[[Shape, torch.dtype], int]
+    """About how much memory a case takes."""
+    workload: Callable[[Shape, torch.dtype, torch.device], Workload]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One case's times and errors, by contender."""
+
+    shape: Shape
+    microseconds: dict[str, float]
+    errors: dict[str, float]
+
+    def speedup(self, rival: str | None = None) -> float:
+        """Over a named rival, or over the fastest."""
+        times = {name: time for name, time in self.microseconds.items() if name != OURS}
+        return (times[rival] if rival else min(times.values())) / self.microseconds[OURS]
+
+
+@dataclass(frozen=True)
+class Series:
+    """A suite's measurements in one type."""
+
+    suite: Suite
+    dtype: torch.dtype
+    measurements: list[Measurement]
+
+    @property
+    def type_name(self) -> str:
+        """Such as "float32"."""
+        return str(self.dtype).removeprefix("torch.")
+
+    def mean_speedup(self, rival: str | None = None) -> float:
+        """The geometric mean, over a named rival or over each case's fastest."""
+        return statistics.geometric_mean(measurement.speedup(rival) for measurement in self.measurements)
+
+
+def measure(suite: Suite, shape: Shape, dtype: torch.dtype, device: torch.device) -> Measurement:
+    """Time a case's contenders, then check the results of the same calls."""
+    torch.manual_seed(0)
+    workload = suite.workload(shape, dtype, device)
+    seconds = median_seconds(workload.calls, workload.inputs, device)
+    sample = workload.inputs[0]
+    errors = {name: workload.error(sample, call(sample)) for name, call in workload.calls.items()}
+    return Measurement(shape, {name: 1e6 * time for name, time in seconds.items()}, errors)
+
+
+def label(shape: Shape) -> str:
+    """A shape as the command line writes it."""
+    return "x".join(map(str, shape))

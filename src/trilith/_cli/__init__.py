@@ -1,0 +1,33 @@
+"""The `trilith` command."""
+
+import sys
+
+import torch
+import typer
+
+from trilith._cli.bench import bench
+from trilith._cli.cholesky import cholesky
+from trilith._cli.console import CommandError, remark
+from trilith._runtime.errors import TrilithError
+
+app = typer.Typer(
+    help="Dense linear algebra on NVIDIA tensor cores.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command()(cholesky)
+app.command()(bench)
+
+
+def main() -> None:
+    """Run a command. What the user can put right ends it with one line and status 1."""
+    try:
+        app(prog_name="trilith")
+    except (CommandError, TrilithError, OSError) as error:
+        remark(str(error))
+        sys.exit(1)
+    except (MemoryError, torch.OutOfMemoryError):
+        remark("the work does not fit in memory")
+        sys.exit(1)

@@ -1,0 +1,47 @@
+"""What the commands share: their messages, their device, and checks made before any work."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import torch
+import typer
+
+from trilith._runtime.device import gpu_index
+
+
+class CommandError(Exception):
+    """The command cannot go on. The message names the cause."""
+
+
+def remark(message: str) -> None:
+    """Print one line to standard error. Control characters, as a file's name or content may hold, are escaped."""
+    printable = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in message)
+    typer.echo(f"trilith: {printable}", err=True)
+
+
+def choose_device(requested: str | None) -> torch.device:
+    """The device that was asked for; else the current GPU; else the CPU, with a remark."""
+    if requested == "cpu":
+        return torch.device("cpu")
+    if requested is None and not torch.cuda.is_available():
+        remark("no CUDA GPU found, so this runs on the CPU, with PyTorch's routines and not Trilith's kernels")
+        return torch.device("cpu")
+    return torch.device("cuda", gpu_index(requested))
+
+
+def require_extra(module: str, extra: str) -> None:
+    """Stop if an optional dependency is missing."""
+    if importlib.util.find_spec(module) is None:
+        raise CommandError(f"this needs {module}: in Trilith's folder, run pip install '.[{extra}]'")
+
+
+def check_writable(path: Path) -> None:
+    """Stop now if the result could not be saved afterwards."""
+    folder = path.resolve().parent
+    if not folder.is_dir():
+        raise CommandError(f"cannot write {path}: there is no folder {folder}")
+    if path.exists() and not path.is_file():
+        raise CommandError(f"cannot write {path}: it is not a regular file")
+    if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+        raise CommandError(f"cannot write {path}: permission denied")

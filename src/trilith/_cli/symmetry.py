@@ -1,0 +1,59 @@
+"""From the numbers in a file to symmetric matrices, or to the reason why they are none."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trilith._cli.console import CommandError, remark
+
+# How far A[i, j] and A[j, i] may differ, relative to sqrt(A[i, i] A[j, j]). A float64 file
+# often holds numbers that were computed in float32, or printed with six digits.
+_ROUNDING = {torch.float64: 1e-5, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+
+
+def symmetric_matrices(stored: Tensor, source: str, upper: bool) -> Tensor:
+    """`stored` or its transpose: whichever has the matrices in the triangle that `upper` names."""
+    check_finite(stored, stored, source, "is not finite")
+    has_lower, has_upper = bool(stored.tril(-1).any()), bool(stored.triu(1).any())
+    if has_lower != has_upper:
+        remark(f"{source} holds only the {'upper' if has_upper else 'lower'} triangle; the other is its mirror image")
+        return stored if has_upper == upper else stored.mT
+
+    asymmetry = _asymmetry(stored)
+    if (at := first_index(asymmetry > _ROUNDING[stored.dtype])) is not None:
+        *matrix, row, column = at
+        mirror = (*matrix, column, row)
+        raise CommandError(
+            f"{source}: {name_matrix(matrix)} is not symmetric: entry [{row}, {column}] is "
+            f"{stored[at].item():.9g}, but [{column}, {row}] is {stored[mirror].item():.9g}"
+        )
+    if asymmetry.any():
+        triangle = "upper" if upper else "lower"
+        remark(f"{source} is symmetric only to rounding ({asymmetry.max().item():.1e}); using the {triangle} triangle")
+    return stored
+
+
+def check_finite(values: Tensor, stored: Tensor, source: str, problem: str) -> None:
+    """Stop at the first entry of `values` that is not finite, and quote it as it was stored."""
+    if (at := first_index(~values.isfinite())) is not None:
+        *matrix, row, column = at
+        raise CommandError(f"{source}: {name_matrix(matrix)} {problem}: entry [{row}, {column}] is {stored[at].item()}")
+
+
+def first_index(flags: Tensor) -> tuple[int, ...] | None:
+    """Where the first true flag is, if there is one."""
+    if not flags.any():
+        return None
+    return tuple(map(int, np.unravel_index(int(flags.flatten().view(torch.uint8).argmax()), flags.shape)))
+
+
+def name_matrix(index: list[int] | tuple[int, ...]) -> str:
+    """How messages call a member of the batch."""
+    return f"matrix {list(index)}" if index else "the matrix"
+
+
+def _asymmetry(stored: Tensor) -> Tensor:
+    wide = stored.to(torch.promote_types(stored.dtype, torch.float32))
+    roots = wide.diagonal(dim1=-2, dim2=-1).abs().sqrt()
+    # 0 / 0 stands where equal entries meet a zero on the diagonal.
+    return (wide - wide.mT).abs_().div_(roots[..., :, None]).div_(roots[..., None, :]).nan_to_num_(0.0)
