@@ -36,7 +36,7 @@ def _backward_errors(a: Tensor, lower: Tensor) -> Tensor:
                 residual = block - panels[0] @ panels[1].mT
             squared_residual += _symmetric_squares(residual, top - left)
             squared_norm += _symmetric_squares(block, top - left)
-    return (squared_residual / squared_norm).sqrt()
+    return torch.sqrt(squared_residual / squared_norm)
 
 
 def _exact_residual(block: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -5,8 +5,7 @@ import sys
 import torch
 import typer
 
-from trilith._cli.bench import bench
-from trilith._cli.cholesky import cholesky
+from trilith._cli import bench, cholesky
 from trilith._cli.console import CommandError, remark
 from trilith._runtime.errors import TrilithError
 
@@ -17,8 +16,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.command()(cholesky)
-app.command()(bench)
+app.command()(cholesky.cholesky)
+app.command()(bench.bench)
 
 
 def main() -> None:

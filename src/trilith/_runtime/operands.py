@@ -74,10 +74,12 @@ def check_output(name: str, out: Tensor, shape: Sequence[int], dtype: torch.dtyp
         raise ArgumentError(f"{name} has shape {tuple(out.shape)}, but the result has shape {tuple(shape)}")
 
 
-def check_memory_of_output(name: str, out: Tensor, others: Mapping[str, Tensor]) -> None:
+def check_memory_of_output(name: str, out: Tensor, shape: Sequence[int], others: Mapping[str, Tensor]) -> None:
     """Require that each element of an output can be written without changing another, or one of `others`."""
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise ArgumentError(f"{name} was made in inference mode, and cannot be written outside it")
+    if out.shape != shape and (out._is_view() or not out.untyped_storage().resizable()):
+        raise ArgumentError(f"{name} is an empty view, but only a tensor with memory of its own can be resized")
     if overlaps_itself(out):
         raise ArgumentError(f"{name} has strides {out.stride()}, but each element needs an address of its own")
     for other_name, other in others.items():

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._functorch import TransformType, get_interpreter_stack
+from torch._library.effects import EffectType
 from torch.autograd import forward_ad
 
 from trilith._runtime.errors import UnsupportedArgumentError
@@ -33,8 +34,10 @@ class Operator:
     """Returns results of the right shapes, types and strides, not filled in."""
     batch_rule: Callable[..., Any]
     """As `torch.library.register_vmap` takes it."""
-    derivatives: type[torch.autograd.Function]
-    """Wraps `torch.ops.trilith.<name>`. (`register_autograd` would make forward derivatives zero.)"""
+    derivatives: type[torch.autograd.Function] | None
+    """Wraps `torch.ops.trilith.<name>`; `register_autograd` would make forward derivatives zero. None for integers."""
+    is_a_check: bool = False
+    """It waits for the GPU in order to raise, so a compiler may neither drop it nor put it in a CUDA graph."""
 
     def __call__(self, *arguments: Any) -> Any:
         """Run the operator, through only those layers that this call needs."""
@@ -54,12 +57,13 @@ class Operator:
             raise UnsupportedArgumentError(
                 f"{self.name} has no forward-over-forward derivative; use jacfwd over jacrev, as hessian does"
             )
-        if any(transform != TransformType.Functionalize for transform in transforms):
+        if self.derivatives and any(transform != TransformType.Functionalize for transform in transforms):
             return self.derivatives.apply(*arguments)
         return getattr(torch.ops.trilith, self.name)(*arguments)
 
     def _autograd_kernel(self, *arguments: Any) -> Any:
-        if any(isinstance(argument, Tensor) and wants_derivative(argument) for argument in arguments):
+        tensors = (argument for argument in arguments if isinstance(argument, Tensor))
+        if self.derivatives and any(map(wants_derivative, tensors)):
             return self.derivatives.apply(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return getattr(torch.ops.trilith, self.name)(*arguments)
@@ -68,11 +72,15 @@ class Operator:
 def declare(operator: Operator) -> Operator:
     """Enter an operator in the table and register it with PyTorch."""
     OPERATORS[operator.name] = operator
-    _library.define(operator.name + operator.schema, tags=(torch.Tag.pt2_compliant_tag,))
+    full_name = f"trilith::{operator.name}"
+    tags = (torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if operator.is_a_check else []))
+    _library.define(operator.name + operator.schema, tags=tags)
+    if operator.is_a_check:
+        _library._register_effectful_op(full_name, EffectType.ORDERED)
     _library.impl(operator.name, operator.compute, "CompositeExplicitAutograd")
     _library.impl(operator.name, operator._autograd_kernel, "Autograd")
-    torch.library.register_fake(f"trilith::{operator.name}", operator.allocate, lib=_library)
-    torch.library.register_vmap(f"trilith::{operator.name}", operator.batch_rule, lib=_library)
+    torch.library.register_fake(full_name, operator.allocate, lib=_library)
+    torch.library.register_vmap(full_name, operator.batch_rule, lib=_library)
     return operator
 
 

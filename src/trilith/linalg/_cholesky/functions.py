@@ -10,6 +10,7 @@ from trilith._runtime.errors import ArgumentError, ArgumentTypeError
 from trilith._runtime.layouts import same_view
 from trilith._runtime.operands import Array, Precision
 from trilith._runtime.operators import is_plain_call, wants_derivative
+from trilith.linalg._cholesky.failure import RAISE_FIRST_FAILURE
 from trilith.linalg._cholesky.operator import CHOLESKY, factor_into
 
 
@@ -40,10 +41,9 @@ def cholesky(A: Array, *, upper: bool = False, precision: Precision = "full", ou
         NotPositiveDefiniteError: A matrix is not positive definite, or not finite.
     """
     a = _checked_input(A, upper, precision)
-    if out is None:
-        factor: Tensor = CHOLESKY(a, upper, True)[0]
-        return factor
-    return _factor_into_outputs(a, upper, True, {"out": out}).L
+    result = CholeskyResult(*CHOLESKY(a, upper)) if out is None else _factor_into_outputs(a, upper, {"out": out})
+    RAISE_FIRST_FAILURE(result.info)
+    return result.L
 
 
 def cholesky_ex(
@@ -66,10 +66,14 @@ def cholesky_ex(
     a = _checked_input(A, upper, precision)
     operands.check_flag("check_errors", check_errors)
     if out is None:
-        return CholeskyResult(*CHOLESKY(a, upper, check_errors))
-    if not isinstance(out, (tuple, list)) or len(out) != 2:
+        result = CholeskyResult(*CHOLESKY(a, upper))
+    elif isinstance(out, (tuple, list)) and len(out) == 2:
+        result = _factor_into_outputs(a, upper, {"out[0]": out[0], "out[1]": out[1]})
+    else:
         raise ArgumentTypeError(f"out is a {type(out).__name__}, but a pair (L, info) is needed")
-    return _factor_into_outputs(a, upper, check_errors, {"out[0]": out[0], "out[1]": out[1]})
+    if check_errors:
+        RAISE_FIRST_FAILURE(result.info)
+    return result
 
 
 def _checked_input(A: Array, upper: bool, precision: Precision) -> Tensor:
@@ -80,7 +84,7 @@ def _checked_input(A: Array, upper: bool, precision: Precision) -> Tensor:
     return a
 
 
-def _factor_into_outputs(a: Tensor, upper: bool, check_errors: bool, outputs: dict[str, Array]) -> CholeskyResult:
+def _factor_into_outputs(a: Tensor, upper: bool, outputs: dict[str, Array]) -> CholeskyResult:
     """`outputs` names the factor, then the info if the caller gave one."""
     given = {name: operands.as_output(name, array) for name, array in outputs.items()}
     results = ((a.shape, a.dtype), (a.shape[:-2], torch.int32))
@@ -97,15 +101,15 @@ def _factor_into_outputs(a: Tensor, upper: bool, check_errors: bool, outputs: di
         _check_memory(a, given)
         if factor.shape == a.shape and info.shape == a.shape[:-2]:
             torch.autograd.graph.increment_version(tensors)
-            factor_into(factor, info, a, upper, check_errors)
+            factor_into(factor, info, a, upper)
             return CholeskyResult(factor, info)
-    for out, result in zip(tensors, CHOLESKY(a, upper, check_errors), strict=True):
+    for out, result in zip(tensors, CHOLESKY(a, upper), strict=True):
         operands.copy_to_output(out, result)
     return CholeskyResult(factor, info)
 
 
 def _check_memory(a: Tensor, outputs: dict[str, Tensor]) -> None:
     others = {"A": a}
-    for name, out in outputs.items():
-        operands.check_memory_of_output(name, out, {} if same_view(out, a) else others)
+    for (name, out), shape in zip(outputs.items(), (a.shape, a.shape[:-2]), strict=False):
+        operands.check_memory_of_output(name, out, shape, {} if same_view(out, a) else others)
         others[name] = out

@@ -27,10 +27,10 @@ extern "C" [[gnu::visibility("default")]] const char* launch(
 
 
 class Emulator(Launcher):
-    """Plans as for a named architecture, and gives each launch another order of threads."""
+    """Plans as for the device described, and gives each launch another order of threads."""
 
-    def __init__(self, architecture="sm_90", seed=1):
-        super().__init__(trilith.device_info(architecture))
+    def __init__(self, acting_as, seed=1):
+        super().__init__(acting_as)
         self.seed = seed
         self.launches = []
 

@@ -1,0 +1,51 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+
+def test_the_table_the_json_and_the_plot_agree(command):
+    run = command("bench cholesky --shape 3x20 --shape 1x40 --json out.json --plot out.svg")
+    assert run.status == 0
+    report = json.loads(Path("out.json").read_text())
+    assert report["version"] == 1
+    assert [series["dtype"] for series in report["series"]] == ["float32", "float64"]
+    for series, bound in zip(report["series"], (2.5e-7, 5e-16), strict=True):
+        batched, single = series["cases"]
+        assert batched["shape"] == {"batch": 3, "n": 20}
+        assert [*batched["microseconds"]] == [*single["microseconds"], "torch loop"] == [*batched["errors"]]
+        assert all(0 < error < bound for error in batched["errors"].values())
+
+        ours, *rivals = batched["microseconds"].values()
+        assert (batched["speedup"], batched["speedup_over_fastest"]) == (rivals[0] / ours, min(rivals) / ours)
+        assert series["mean_speedup"] == pytest.approx(math.sqrt(batched["speedup"] * single["speedup"]))
+        assert f"{series['mean_speedup']:.2f}x" in run.output
+        assert f"geometric mean {series['mean_speedup']:.1f}x" in Path("out.svg").read_text()
+
+
+def test_json_alone_on_standard_output_and_a_shape_that_does_not_fit(command):
+    run = command("bench --shape 1x9999999 --shape 2x4 --dtype float64 --json -")
+    assert run.remarks == ["trilith: cholesky 1x9999999 float64 does not fit in memory, and is left out"]
+    (series,) = json.loads(run.output)["series"]
+    assert len(series["cases"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("lu", "no suite 'lu'; choose among cholesky"),
+        ("--shape 512", "needs batch x n, such as 4096x32"),
+        ("--shape 0x4", "needs batch x n"),
+        ("--dtype int8", "has float32, float64"),
+        ("--json missing/out.json", "there is no folder"),
+        ("--json .", "not a regular file"),
+        ("--plot out.doc", "must end in one of .png"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_timing(command, monkeypatch, arguments, cause):
+    monkeypatch.delattr("trilith._cli.bench.measure")
+    run = command(f"bench {arguments}")
+    assert run.status == 1
+    (remark,) = run.remarks
+    assert cause in remark

@@ -1,0 +1,52 @@
+import pytest
+import torch
+from support.processes import output_of, start_python
+
+from trilith._runtime import cache
+
+FIRST_USE = """
+import torch, trilith
+from trilith._runtime.compiler import image_of
+from trilith.linalg._cholesky.plan import plan_cholesky
+if torch.cuda.is_available():
+    print(trilith.cholesky(4 * torch.eye(3, device="cuda")).trace().item() == 6)
+else:
+    print(image_of(plan_cholesky(1, 3, 4, trilith.device_info("sm_80")).launch.kernel, "sm_80")[1:4] == b"ELF")
+"""
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRILITH_CACHE_DIR", str(tmp_path))
+
+
+def test_an_entry_is_built_once_for_each_key():
+    assert cache.cached("a", lambda: b"first") == b"first"
+    assert cache.cached("a", lambda: b"second") == b"first"
+    assert cache.cached("b", lambda: b"third") == b"third"
+
+
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda stored: stored[:-1], lambda stored: stored[:-1] + b"?"])
+def test_a_damaged_entry_is_rebuilt(damage):
+    cache.cached("a", lambda: b"first")
+    (entry,) = cache.directory().iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.cached("a", lambda: b"second") == b"second"
+    assert cache.cached("a", lambda: b"third") == b"second"
+
+
+def test_a_home_that_cannot_be_written_only_costs_time(monkeypatch, tmp_path):
+    (tmp_path / "home").touch()  # a file: permissions would not stop root
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("TRILITH_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert cache.directory() == tmp_path / "home/.cache/trilith/kernels-v1"
+    assert cache.cached("a", lambda: b"first") == b"first"
+
+
+def test_processes_that_start_together_on_an_empty_cache():
+    processes = [start_python("-c", FIRST_USE) for _ in range(8 if torch.cuda.is_available() else 4)]
+    assert {output_of(process) for process in processes} == {"True\n"}
+    (entry,) = cache.directory().iterdir()
+    entry.write_bytes(entry.read_bytes()[:1000])
+    assert output_of(start_python("-c", FIRST_USE)) == "True\n"

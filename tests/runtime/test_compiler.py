@@ -1,0 +1,35 @@
+import pytest
+
+import trilith
+from trilith._runtime.compiler import image_of, target_for
+from trilith._runtime.kernel import Kernel
+
+
+@pytest.fixture
+def sources(monkeypatch, tmp_path):
+    monkeypatch.setattr("trilith._runtime.kernel._PACKAGE", tmp_path)
+    (tmp_path / "value.cuh").write_text("constexpr int kValue = 1;\n")
+    (tmp_path / "set.cu").write_text(
+        '#include "value.cuh"\n#include "value.cuh"\nextern "C" __global__ void set(int* x) { *x = kValue + MORE; }\n'
+    )
+    return tmp_path
+
+
+def test_a_changed_header_or_define_is_never_served_from_the_cache(sources):
+    images = {image_of(Kernel("set.cu", "set", (("MORE", more),)), "sm_80") for more in (0, 0, 5)}
+    (sources / "value.cuh").write_text("constexpr int kValue = 2;\n")
+    images.add(image_of(Kernel("set.cu", "set", (("MORE", 0),)), "sm_80"))
+    assert len(images) == 3
+
+
+@pytest.mark.usefixtures("sources")
+def test_a_compile_error_gives_the_file_and_line():
+    with pytest.raises(trilith.CompileError, match=r'(?s)set does not compile for sm_80.*set\.cu\(3\).*"MORE"'):
+        image_of(Kernel("set.cu", "set", ()), "sm_80")
+
+
+def test_targets():
+    assert target_for((8, 6)) == "sm_86"
+    assert target_for((9, 0)) == "sm_90a"
+    assert target_for((8, 0), portable=True) == "compute_80"
+    assert target_for((99, 0)).startswith("compute_1")

@@ -1,0 +1,50 @@
+"""Seeded test matrices, in float64 on the CPU."""
+
+import torch
+
+# For a batch of two or more: an order for each kernel, and none a multiple of its block.
+ORDERS = {"in_warp": 13, "in_block": 70, "tile_graph": 270}
+
+
+def damped_gram(*batch, n, rank=None, damping=0.01):
+    x = torch.randn(*batch, n, rank or n, dtype=torch.float64)
+    return x @ x.mT / max(1, rank or n) + damping * torch.eye(n)
+
+
+def rbf(points, length, noise):
+    distances = torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist")
+    return torch.exp(-0.5 * (distances / length) ** 2) + noise * torch.eye(points.shape[-2], dtype=torch.float64)
+
+
+def sorted_rbf(n, noise):
+    return rbf(torch.rand(n, 1, dtype=torch.float64).sort(0).values, 0.1, noise)
+
+
+def with_spectrum(eigenvalues):
+    basis = torch.linalg.qr(torch.randn(len(eigenvalues), len(eigenvalues), dtype=torch.float64)).Q
+    return basis * eigenvalues @ basis.mT
+
+
+def with_scaled_rows(a, decades):
+    scales = 10 ** (decades * (torch.rand(len(a), dtype=torch.float64) - 0.5))
+    return a * scales * scales[:, None]
+
+
+HARD = {
+    "rbf 1-D, noise 1e-2": lambda n: sorted_rbf(n, 1e-2),
+    "rbf 1-D, noise 1e-4": lambda n: sorted_rbf(n, 1e-4),
+    "rbf 2-D": lambda n: rbf(torch.rand(n, 2, dtype=torch.float64), 0.3, 1e-4),
+    "rbf 8-D": lambda n: rbf(torch.rand(n, 8, dtype=torch.float64), 1.0, 1e-5),
+    "low rank": lambda n: damped_gram(n=n, rank=max(1, n // 8), damping=1e-4),
+    "geometric spectrum": lambda n: with_spectrum(torch.logspace(0, -5, n, dtype=torch.float64)),
+    "one large eigenvalue": lambda n: with_spectrum(torch.tensor([1.0] + [1e-5] * (n - 1), dtype=torch.float64)),
+    "one small eigenvalue": lambda n: with_spectrum(torch.tensor([1e-5] + [1.0] * (n - 1), dtype=torch.float64)),
+    "rows over 24 decades": lambda n: with_scaled_rows(damped_gram(n=n), 24),
+    "scaled by 1e-30": lambda n: damped_gram(n=n) * 1e-30,
+    "scaled by 1e30": lambda n: damped_gram(n=n) * 1e30,
+}
+
+
+def mirrored(a):
+    """The symmetric matrices that have this lower triangle."""
+    return a.tril() + a.tril(-1).mT
