@@ -35,6 +35,8 @@ inline Block product(const Packed& a, const Packed& b) {
 
 inline Block square(const Packed& a) { return product(a, a); }
 
+inline Block unbiased(const Block& sum) { return sum; }
+
 #else
 
 // A block as an operand of products: the sum of two FP16 planes. Its entries must be below 2^16.
@@ -103,6 +105,16 @@ inline Block square(const Packed& a) {
     if (!on_diagonal(r, c)) low_squares.at[r][c] = 0;
   });
   return product(a, a, low_squares);
+}
+
+// Truncation leaves products half a last place too small on average, which would act as jitter. Adding the
+// last bit once more gives that back, to a product or to a sum of them, and leaves short exact values alone.
+inline Block unbiased(Block sum) {
+  for_each_entry([&](int r, int c) {
+    const float without_last_bit = __int_as_float(__float_as_int(sum.at[r][c]) & ~1);
+    sum.at[r][c] = fma(2.0f, sum.at[r][c], -without_last_bit);
+  });
+  return sum;
 }
 
 #endif

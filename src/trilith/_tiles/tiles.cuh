@@ -22,10 +22,22 @@ struct Slab {
   Slot blocks[kTileBlocks];
 };
 
-// All threads start to copy slabs from global to shared memory.
-template <int kSlabs> void copy_slabs_async(Slab* to, const Slab* from) {
-  constexpr int kWords = kSlabs * sizeof(Slab) / sizeof(uint4);
-  uint4* own_to = reinterpret_cast<uint4*>(to) + threadIdx.x;
-  const uint4* own_from = reinterpret_cast<const uint4*>(from) + threadIdx.x;
-  UNROLLED for (int word = 0; word < kWords; word += kTileThreads) copy_async(own_to + word, own_from + word);
+// All threads start to copy a constant number of slots from global to shared memory.
+inline void copy_slots_async(Slot* to, const Slot* from, int count) {
+  const int words = count * sizeof(Slot) / sizeof(uint4);
+  uint4* own_to = to->as<uint4>() + threadIdx.x;
+  const uint4* own_from = from->as<uint4>() + threadIdx.x;
+  UNROLLED for (int word = 0; word < words; word += kTileThreads) {
+    if (threadIdx.x % kTileThreads < words - word) copy_async(own_to + word, own_from + word);
+  }
+}
+
+inline void copy_slabs_async(Slab* to, const Slab* from, int count) {
+  copy_slots_async(to->blocks, from->blocks, count * kTileBlocks);
+}
+
+// A diagonal tile has nothing above its diagonal blocks.
+inline void copy_diagonal_tile_async(Slab* to, const Slab* from) {
+  UNROLLED for (int column = 0; column < kTileBlocks; ++column)
+    copy_slots_async(to[column].blocks + column, from[column].blocks + column, kTileBlocks - column);
 }

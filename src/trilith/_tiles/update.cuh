@@ -28,7 +28,7 @@ struct TileRow {
 inline bool settles_after(int steps) { return steps % 16 == 0 || (steps & (steps - 1)) == 0; }
 
 inline void settle(Strip& strip, Strip& partial) {
-  UNROLLED for (int column = 0; column < kTileBlocks; ++column) strip.blocks[column] -= partial.blocks[column];
+  UNROLLED for (int column = 0; column < kTileBlocks; ++column) strip.blocks[column] -= unbiased(partial.blocks[column]);
   partial = {};
 }
 
@@ -58,8 +58,8 @@ void subtract_rows(Strip& strip, TileRow& left, TileRow& right, int tiles, int w
 
     auto start_copy = [&](int ahead) {
       if (ahead < ready) {
-        copy_slabs_async<kStepSlabs>(ring.of(ahead).left, next_left);
-        if (!kSymmetric) copy_slabs_async<kStepSlabs>(ring.of(ahead).right, next_right);
+        copy_slabs_async(ring.of(ahead).left, next_left, kStepSlabs);
+        if (!kSymmetric) copy_slabs_async(ring.of(ahead).right, next_right, kStepSlabs);
         next_left += kStepSlabs, next_right += kStepSlabs;
       }
       close_copy_group();

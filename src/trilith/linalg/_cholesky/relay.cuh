@@ -26,14 +26,14 @@ template <class Row> Block run_relay(Row& row, Block diagonal, int warp, int war
     if (column + 1 < warp) upcoming = row.fetch(column + 1);
 #pragma unroll 2
     for (int k = row.first_column; k < column; ++k)
-      block -= product(load_left(row.slot(warp, k)), load_right(row.slot(column, k)));
+      block -= unbiased(product(load_left(row.slot(warp, k)), load_right(row.slot(column, k))));
 
     block = substitute(block, row.triangle(column), [&](int quarter) {
       arrive_and_wait(kFirstQuarterBarrier + quarter, warps - column);
     });
     const Packed packed = pack(block);
     store_packed(row.slot(warp, column), packed);
-    diagonal -= square(packed);
+    diagonal -= unbiased(square(packed));
     row.keep(column, block, packed);
 
     const int warps_below = warps - column - 1;

@@ -155,7 +155,7 @@ class Worker {
     const bool diagonal_is_next = task.row == task.column + 1;
     Watch prepared{&counters(task.row).prepared};
     await_both(above.done, task.column + 1, prepared, diagonal_is_next, shared.mailbox);
-    copy_slabs_async<kTileBlocks>(shared.diagonal_tile(), packed_tile(task.column, task.column));
+    copy_diagonal_tile_async(shared.diagonal_tile(), packed_tile(task.column, task.column));
     close_copy_group();
     Block diagonal = {};
     if (diagonal_is_next) diagonal = prepared_diagonal_block();
@@ -166,7 +166,7 @@ class Worker {
       store_packed(packed_tile(task.row, task.column)[column].blocks[warp], packed);
       if (!diagonal_is_next) return;
       store_packed(shared.own_tile()[column].blocks[warp], packed);
-      diagonal -= square(packed);
+      diagonal -= unbiased(square(packed));
     });
     announce(counters(task.row).done, task.column + 1, kTileThreads - 1);  // warp 0 leads the relay
     return diagonal;
@@ -179,7 +179,7 @@ class Worker {
       strip.blocks[column] = substitute(strip.blocks[column], triangle_in(above, column), [](int) {});
       const Packed packed = pack(strip.blocks[column]);
       UNROLLED for (int later = column + 1; later < kTileBlocks; ++later)
-        strip.blocks[later] -= product(packed, load_right(above[column].blocks[later]));
+        strip.blocks[later] -= unbiased(product(packed, load_right(above[column].blocks[later])));
       keep(column, packed);
     }
   }
