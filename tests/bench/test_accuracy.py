@@ -15,7 +15,7 @@ def rational_backward_error(a, factor):
 
 @pytest.mark.parametrize("panel_elements", [100, 10_000])
 def test_backward_errors_match_exact_arithmetic(monkeypatch, dtype, panel_elements):
-    monkeypatch.setattr(accuracy, "_PANEL_ELEMENTS", panel_elements)
+    monkeypatch.setattr(accuracy, "_MIN_PANEL_ELEMENTS", panel_elements)
     huge = torch.finfo(dtype).max / 100
     a = torch.stack([damped_gram(n=17) * huge, damped_gram(n=17) / huge**0.9, with_scaled_rows(damped_gram(n=17), 9)])
     a = (a + a.mT).to(dtype)

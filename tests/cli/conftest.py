@@ -22,6 +22,6 @@ def command(monkeypatch, capsys, tmp_path):
         with pytest.raises(SystemExit) as ending:
             main()
         output, errors = capsys.readouterr()
-        return Run(ending.value.code, output, [line for line in errors.splitlines() if "no CUDA GPU found" not in line])
+        return Run(ending.value.code, output, errors.splitlines())
 
     return run

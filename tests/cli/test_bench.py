@@ -26,7 +26,7 @@ def test_the_table_the_json_and_the_plot_agree(command):
 
 def test_json_alone_on_standard_output_and_a_shape_that_does_not_fit(command):
     run = command("bench --shape 1x9999999 --shape 2x4 --dtype float64 --json -")
-    assert run.remarks == ["trilith: cholesky 1x9999999 float64 does not fit in memory, and is left out"]
+    assert run.remarks[-1] == "trilith: cholesky 1x9999999 float64 does not fit in memory, and is left out"
     (series,) = json.loads(run.output)["series"]
     assert len(series["cases"]) == 1
 
@@ -40,6 +40,7 @@ def test_json_alone_on_standard_output_and_a_shape_that_does_not_fit(command):
         ("--dtype int8", "has float32, float64"),
         ("--json missing/out.json", "there is no folder"),
         ("--json .", "not a regular file"),
+        ("--json out.svg --plot out.svg", "a file of its own"),
         ("--plot out.doc", "must end in one of .png"),
     ],
 )

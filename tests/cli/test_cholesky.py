@@ -73,15 +73,16 @@ REFUSED = [
     (npy(np.ones(3)), r"shape is \(3,\)"),
     (
         npy(np.stack([A, changed(A, (0, 2), 7)])),
-        r"matrix \[1\] is not symmetric: entry \[0, 2\] is 7, but \[2, 0\] is -2",
+        r"matrix \[1\] is not symmetric: entry \[0, 2\] is 7.0, but \[2, 0\] is -2.0",
     ),
     (npy(np.stack([A, np.tril(A)])), r"matrix \[1\] is not symmetric"),
     (npy(np.array([[1e12, 0, 0], [0, 1, 0.5], [0, 0.4, 1]])), r"not symmetric: entry \[1, 2\]"),
     (npy(changed(A, (0, 1), np.nan)), r"the matrix is not finite: entry \[0, 1\] is nan"),
     (npy(np.stack([A, A, changed(A, (1, 1), 1)])), r"matrix \[2\] is not positive definite: .* minor of order 2 "),
     (npy(np.zeros((2, 2), "f4")), "order 1 .* try --dtype float64"),
+    (npy(np.tril(-A)), "not positive definite"),
     (npy(A.astype(complex)), "holds complex128"),
-    (npy(A.astype(object)), "Python objects"),
+    (npy(A.astype(object)), "pickled Python objects"),
     (edited(npy(A), lambda data: data[:-1]), "cut short"),
     (edited(npy(A), lambda data: data.replace(b"}", b"(")), "header"),
     (("A.npy", b""), "cannot be read as NumPy"),
@@ -146,6 +147,10 @@ def test_options_that_cannot_be_met(command, options, cause):
     assert [path.name for path in Path().iterdir()] == ["A.npy"]
 
 
+def test_underflow_is_not_blamed_on_the_matrix(command):
+    assert_refused(command(f"cholesky {saved(npy(A * 1e-50))} -o L.npy --dtype float32"), "too small for float32")
+
+
 def test_a_file_too_large_for_memory_is_refused_unread(command):
     np.lib.format.open_memmap("A.npy", "w+", "f4", (400_000, 400_000))  # a hole on disk
     assert_refused(command("cholesky A.npy -o L.npy"), r"needs [\d,.]+ GiB, and [\d,.]+ GiB are free")
@@ -166,7 +171,7 @@ def test_a_write_that_fails_leaves_the_earlier_file(command, monkeypatch):
 
 def test_asymmetry_at_the_level_of_rounding_is_accepted_and_mentioned(command):
     run = command(f"cholesky {saved(npy(changed(A, (0, 1), 2 + 1e-6)))} -o L.npy")
-    assert run.remarks == ["trilith: A.npy is symmetric only to rounding (1.6e-07); using the lower triangle"]
+    assert run.remarks[-1] == "trilith: A.npy is symmetric only to rounding (1.6e-07); using the lower triangle"
     np.testing.assert_allclose(np.load("L.npy"), L, rtol=1e-15)
 
 

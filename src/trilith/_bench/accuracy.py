@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-_PANEL_ELEMENTS = 1 << 25
+_MIN_PANEL_ELEMENTS = 1 << 20
+_PANELS = 64  # about ten are alive at once, in float64
 _EXACT_BITS = 25  # products of two numbers this long, and sums no larger than those, are exact in float64
 
 
@@ -15,13 +16,14 @@ def backward_errors(a: Tensor, factor: Tensor, *, upper: bool = False) -> Tensor
     if a.numel() == 0:
         return a.new_zeros(batch, dtype=torch.float64)
     a, factor = ((matrices.mT if upper else matrices).reshape(-1, n, n) for matrices in (a, factor))
-    together = max(1, _PANEL_ELEMENTS // n**2)
-    return torch.cat([*map(_backward_errors, a.split(together), factor.split(together))]).view(batch)
+    panel_elements = max(_MIN_PANEL_ELEMENTS, a.numel() // _PANELS)
+    together, height = max(1, panel_elements // n**2), math.ceil(panel_elements / n)
+    parts = zip(a.split(together), factor.split(together), strict=True)
+    return torch.cat([_backward_errors(*part, height) for part in parts]).view(batch)
 
 
-def _backward_errors(a: Tensor, lower: Tensor) -> Tensor:
+def _backward_errors(a: Tensor, lower: Tensor, height: int) -> Tensor:
     n = a.shape[-1]
-    height = math.ceil(_PANEL_ELEMENTS / n)
     # A power of two that keeps squares of entries in range.
     scale = _power_of_two_above(a.diagonal(dim1=1, dim2=2).amax(1).double().rsqrt())[:, None, None]
     squared_residual, squared_norm = a.new_zeros(2, len(a), dtype=torch.float64)

@@ -27,6 +27,8 @@ def main() -> None:
     except (CommandError, TrilithError, OSError) as error:
         remark(str(error))
         sys.exit(1)
-    except (MemoryError, torch.OutOfMemoryError):
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, (MemoryError, torch.OutOfMemoryError)) and "can't allocate memory" not in str(error):
+            raise  # on the CPU, PyTorch has no type of its own for that
         remark("the work does not fit in memory")
         sys.exit(1)

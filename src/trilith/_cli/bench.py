@@ -13,7 +13,7 @@ from trilith._bench import SUITES
 from trilith._bench.machine import device_name, free_bytes
 from trilith._bench.report import json_of, table_of
 from trilith._bench.suite import Series, Shape, Suite, label, measure
-from trilith._cli.console import CommandError, check_writable, choose_device, remark, require_extra
+from trilith._cli.console import CommandError, check_writable, choose_device, remark, remark_if_no_gpu, require_extra
 from trilith._runtime.files import replacing
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -38,6 +38,7 @@ def bench(
         for each in (SUITES.values() if suite is None else [SUITES[suite]])
         for each_type in _types_for(each, dtype)
     ]
+    remark_if_no_gpu(device)
     _measure_all(planned, target)
     results = [series for series, _ in planned if series.measurements]
     if not results:
@@ -53,6 +54,8 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
         if plot.suffix.lower() not in _PLOT_SUFFIXES:
             raise CommandError(f"{plot}: the name must end in one of {', '.join(_PLOT_SUFFIXES)}")
         check_writable(plot)
+        if json and json.resolve() == plot.resolve():
+            raise CommandError(f"--json and --plot are both {plot}, but each needs a file of its own")
 
 
 def _shapes_for(suite: Suite, requested: list[str] | None, device: torch.device) -> list[Shape]:

@@ -13,8 +13,8 @@ from torch import Tensor
 from trilith._bench.accuracy import backward_errors
 from trilith._bench.machine import device_name, free_bytes, wait_for
 from trilith._cli import files
-from trilith._cli.console import CommandError, choose_device
-from trilith._cli.symmetry import check_finite, first_index, name_matrix, symmetric_matrices
+from trilith._cli.console import CommandError, choose_device, remark, remark_if_no_gpu
+from trilith._cli.symmetry import first_index, name_matrix, refuse_entries, symmetric_matrices
 from trilith.linalg import cholesky_ex
 
 _WORKING_COPIES = 4  # the matrices as stored and as factored, the factors, and the checks' or kernels' workspace
@@ -49,15 +49,18 @@ def cholesky(
         files.check_destination(output, shape)
 
     stored = files.read(file, key, admit).to(target)
-    matrices = symmetric_matrices(stored, str(file), upper)
+    matrices, about_symmetry = symmetric_matrices(stored, str(file), upper)
     working = matrices.to(_working_type(stored.dtype, dtype))
-    check_finite(working, matrices, str(file), "is too large for float32")
+    if working.itemsize < matrices.itemsize:
+        _check_range(working, matrices, file)
     factors, seconds = _factor(working, file, upper)
     errors = backward_errors(matrices, factors, upper=upper)
     files.write(output, "U" if upper else "L", factors.cpu())
 
-    *batch, n, _ = factors.shape
-    typer.echo(f"size            {' x '.join(map(str, (*batch, n, n)))}, {str(factors.dtype).removeprefix('torch.')}")
+    remark_if_no_gpu(device)
+    if about_symmetry:
+        remark(about_symmetry)
+    typer.echo(f"size            {' x '.join(map(str, factors.shape))}, {str(factors.dtype).removeprefix('torch.')}")
     typer.echo(f"device          {device_name(target)}")
     typer.echo(f"time            {seconds * 1e3:.3f} ms")
     typer.echo(f"backward error  {errors.max().item() if errors.numel() else 0:.1e}")
@@ -77,6 +80,13 @@ def _check_memory(file: Path, shape: tuple[int, ...], element_bytes: int, device
                 f"{file}: shape {shape} does not fit in the memory of the {device_name(place)}: "
                 f"it needs {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free"
             )
+
+
+def _check_range(narrowed: Tensor, stored: Tensor, file: Path) -> None:
+    refuse_entries(narrowed.isinf(), stored, str(file), "is too large for float32")
+    diagonal = stored.diagonal(dim1=-2, dim2=-1)
+    underflows = (diagonal > 0) & (diagonal < torch.finfo(narrowed.dtype).tiny)
+    refuse_entries(underflows.diag_embed(), stored, str(file), "is too small for float32")
 
 
 def _factor(matrices: Tensor, file: Path, upper: bool) -> tuple[Tensor, float]:

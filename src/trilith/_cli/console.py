@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from pathlib import Path
 
 import torch
@@ -21,13 +22,18 @@ def remark(message: str) -> None:
 
 
 def choose_device(requested: str | None) -> torch.device:
-    """The device that was asked for; else the current GPU; else the CPU, with a remark."""
-    if requested == "cpu":
-        return torch.device("cpu")
-    if requested is None and not torch.cuda.is_available():
-        remark("no CUDA GPU found, so this runs on the CPU, with PyTorch's routines and not Trilith's kernels")
+    """The device that was asked for; else the current GPU; else the CPU."""
+    if requested is not None and not re.fullmatch(r"cpu|cuda(:[0-9]+)?", requested):
+        raise CommandError(f"--device is {requested!r}, but cpu, cuda or cuda:N is needed")
+    if requested == "cpu" or (requested is None and not torch.cuda.is_available()):
         return torch.device("cpu")
     return torch.device("cuda", gpu_index(requested))
+
+
+def remark_if_no_gpu(requested: str | None) -> None:
+    """Say so if the CPU stands in for a GPU."""
+    if requested is None and not torch.cuda.is_available():
+        remark("no CUDA GPU found, so this runs on the CPU, with PyTorch's routines and not Trilith's kernels")
 
 
 def require_extra(module: str, extra: str) -> None:
@@ -38,10 +44,10 @@ def require_extra(module: str, extra: str) -> None:
 
 def check_writable(path: Path) -> None:
     """Stop now if the result could not be saved afterwards."""
-    folder = path.resolve().parent
+    folder = Path(os.path.realpath(path)).parent
     if not folder.is_dir():
         raise CommandError(f"cannot write {path}: there is no folder {folder}")
-    if path.exists() and not path.is_file():
+    if os.path.lexists(path) and not path.is_file():
         raise CommandError(f"cannot write {path}: it is not a regular file")
     if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
         raise CommandError(f"cannot write {path}: permission denied")

@@ -4,20 +4,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trilith._cli.console import CommandError, remark
+from trilith._cli.console import CommandError
 
 # How far A[i, j] and A[j, i] may differ, relative to sqrt(A[i, i] A[j, j]). A float64 file
 # often holds numbers that were computed in float32, or printed with six digits.
 _ROUNDING = {torch.float64: 1e-5, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 
-def symmetric_matrices(stored: Tensor, source: str, upper: bool) -> Tensor:
-    """`stored` or its transpose: whichever has the matrices in the triangle that `upper` names."""
-    check_finite(stored, stored, source, "is not finite")
+def symmetric_matrices(stored: Tensor, source: str, upper: bool) -> tuple[Tensor, str | None]:
+    """`stored` or its transpose, whichever has the matrices in the triangle that `upper` names; and any remark."""
+    refuse_entries(~stored.isfinite(), stored, source, "is not finite")
     has_lower, has_upper = bool(stored.tril(-1).any()), bool(stored.triu(1).any())
     if has_lower != has_upper:
-        remark(f"{source} holds only the {'upper' if has_upper else 'lower'} triangle; the other is its mirror image")
-        return stored if has_upper == upper else stored.mT
+        remark = f"{source} holds only the {'upper' if has_upper else 'lower'} triangle; the other is its mirror image"
+        return stored if has_upper == upper else stored.mT, remark
 
     asymmetry = _asymmetry(stored)
     if (at := first_index(asymmetry > _ROUNDING[stored.dtype])) is not None:
@@ -25,17 +25,17 @@ def symmetric_matrices(stored: Tensor, source: str, upper: bool) -> Tensor:
         mirror = (*matrix, column, row)
         raise CommandError(
             f"{source}: {name_matrix(matrix)} is not symmetric: entry [{row}, {column}] is "
-            f"{stored[at].item():.9g}, but [{column}, {row}] is {stored[mirror].item():.9g}"
+            f"{stored[at].item()}, but [{column}, {row}] is {stored[mirror].item()}"
         )
-    if asymmetry.any():
-        triangle = "upper" if upper else "lower"
-        remark(f"{source} is symmetric only to rounding ({asymmetry.max().item():.1e}); using the {triangle} triangle")
-    return stored
+    if not asymmetry.any():
+        return stored, None
+    worst, triangle = asymmetry.max().item(), "upper" if upper else "lower"
+    return stored, f"{source} is symmetric only to rounding ({worst:.1e}); using the {triangle} triangle"
 
 
-def check_finite(values: Tensor, stored: Tensor, source: str, problem: str) -> None:
-    """Stop at the first entry of `values` that is not finite, and quote it as it was stored."""
-    if (at := first_index(~values.isfinite())) is not None:
+def refuse_entries(bad: Tensor, stored: Tensor, source: str, problem: str) -> None:
+    """Stop at the first bad entry, and quote it as it was stored."""
+    if (at := first_index(bad)) is not None:
         *matrix, row, column = at
         raise CommandError(f"{source}: {name_matrix(matrix)} {problem}: entry [{row}, {column}] is {stored[at].item()}")
 

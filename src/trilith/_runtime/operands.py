@@ -1,6 +1,5 @@
 """Checks of the caller's arguments. Each error gives the argument's name, what it was and what is needed."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from trilith._runtime.errors import ArgumentError, ArgumentTypeError, UnsupportedArgumentError
-from trilith._runtime.layouts import overlap, overlaps_itself
 
 Precision = Literal["full", "fast"]
 
@@ -31,7 +29,7 @@ def as_input(name: str, value: Array) -> Tensor:
     return _import(name, value)
 
 
-def as_output(name: str, value: Array) -> Tensor:
+def as_writable(name: str, value: Array) -> Tensor:
     """A dense tensor through which the caller's array may be written."""
     if not isinstance(value, Tensor) and hasattr(value, "__dlpack__"):
         if not _is_writable(value):
@@ -62,36 +60,6 @@ def check_precision(precision: Precision) -> None:
     """Require one of the two precisions."""
     if precision not in ("full", "fast"):
         raise ArgumentError(f'precision is {precision!r}, but "full" or "fast" is needed')
-
-
-def check_output(name: str, out: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
-    """Require the result's type, device and shape. As in PyTorch, an empty tensor may be resized to fit."""
-    if out.dtype != dtype:
-        raise ArgumentError(f"{name} is {out.dtype}, but the result is {dtype}")
-    if out.device != device:
-        raise ArgumentError(f"{name} is on {out.device}, but the result is on {device}")
-    if out.shape != shape and out.numel() != 0:
-        raise ArgumentError(f"{name} has shape {tuple(out.shape)}, but the result has shape {tuple(shape)}")
-
-
-def check_memory_of_output(name: str, out: Tensor, shape: Sequence[int], others: Mapping[str, Tensor]) -> None:
-    """Require that each element of an output can be written without changing another, or one of `others`."""
-    if out.is_inference() and not torch.is_inference_mode_enabled():
-        raise ArgumentError(f"{name} was made in inference mode, and cannot be written outside it")
-    if out.shape != shape and (out._is_view() or not out.untyped_storage().resizable()):
-        raise ArgumentError(f"{name} is an empty view, but only a tensor with memory of its own can be resized")
-    if overlaps_itself(out):
-        raise ArgumentError(f"{name} has strides {out.stride()}, but each element needs an address of its own")
-    for other_name, other in others.items():
-        if overlap(out, other):
-            raise ArgumentError(f"{name} overlaps {other_name}, but needs memory of its own")
-
-
-def copy_to_output(out: Tensor, result: Tensor) -> None:
-    """Fill a checked output. An empty one first takes the result's shape and strides."""
-    if out.shape != result.shape:
-        out.resize_(result.numel()).as_strided_(result.shape, result.stride())
-    out.copy_(result)
 
 
 def _import(name: str, value: Array) -> Tensor:

@@ -36,6 +36,8 @@ class Operator:
     """As `torch.library.register_vmap` takes it."""
     derivatives: type[torch.autograd.Function] | None
     """Wraps `torch.ops.trilith.<name>`; `register_autograd` would make forward derivatives zero. None for integers."""
+    fill: Callable[..., None] | None = None
+    """As `compute`, but into plain tensors, which it takes before the schema's arguments."""
     is_a_check: bool = False
     """It waits for the GPU in order to raise, so a compiler may neither drop it nor put it in a CUDA graph."""
 
@@ -63,7 +65,7 @@ class Operator:
 
     def _autograd_kernel(self, *arguments: Any) -> Any:
         tensors = (argument for argument in arguments if isinstance(argument, Tensor))
-        if self.derivatives and any(map(wants_derivative, tensors)):
+        if self.derivatives and any(map(_wants_derivative, tensors)):
             return self.derivatives.apply(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return getattr(torch.ops.trilith, self.name)(*arguments)
@@ -73,10 +75,12 @@ def declare(operator: Operator) -> Operator:
     """Enter an operator in the table and register it with PyTorch."""
     OPERATORS[operator.name] = operator
     full_name = f"trilith::{operator.name}"
-    tags = (torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if operator.is_a_check else []))
-    _library.define(operator.name + operator.schema, tags=tags)
+    schema, tag = operator.name + operator.schema, torch.Tag.pt2_compliant_tag
     if operator.is_a_check:
+        _library.define(schema, alias_analysis="CONSERVATIVE", tags=(tag, torch.Tag.cudagraph_unsafe))
         _library._register_effectful_op(full_name, EffectType.ORDERED)
+    else:
+        _library.define(schema, tags=(tag,))
     _library.impl(operator.name, operator.compute, "CompositeExplicitAutograd")
     _library.impl(operator.name, operator._autograd_kernel, "Autograd")
     torch.library.register_fake(full_name, operator.allocate, lib=_library)
@@ -84,9 +88,10 @@ def declare(operator: Operator) -> Operator:
     return operator
 
 
-def wants_derivative(tensor: Tensor) -> bool:
-    """Whether reverse or forward mode is following a tensor."""
-    return (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(tensor).tangent is not None
+def _wants_derivative(tensor: Tensor) -> bool:
+    """Whether reverse or forward mode is following a tensor. Compiled code does not tell Python the forward level."""
+    followed_forward = forward_ad.unpack_dual(tensor, level=0).tangent is not None
+    return followed_forward or (tensor.requires_grad and torch.is_grad_enabled())
 
 
 def is_plain_call(*arguments: Any) -> bool:
@@ -104,6 +109,7 @@ def is_plain_call(*arguments: Any) -> bool:
             type(argument) not in _PLAIN_TYPES
             or (argument.requires_grad and torch.is_grad_enabled())
             or argument.is_neg()
+            or argument._is_zerotensor()
             or argument.is_meta
         ):
             return False

@@ -108,3 +108,7 @@ def test_a_lazily_negated_view(any_device):
     negated = torch.complex(torch.zeros_like(a), -a).conj().imag
     assert negated.is_neg()
     assert torch.equal(trilith.cholesky(negated), trilith.cholesky(a))
+
+
+def test_a_tensor_of_zeros_that_has_no_memory(any_device):
+    assert trilith.cholesky_ex(torch._efficientzerotensor(4, 4, device=any_device)).info == 1

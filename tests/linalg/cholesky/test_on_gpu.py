@@ -80,7 +80,7 @@ def test_the_first_call_may_be_the_captured_one():
     trilith.shutdown()
     with torch.cuda.graph(graph):
         factor = trilith.cholesky_ex(a).L
-        with pytest.raises(trilith.ArgumentError, match="use cholesky_ex"):
+        with pytest.raises(trilith.TrilithError, match="use cholesky_ex"):
             trilith.cholesky(a)
     graph.replay()
     assert torch.equal(factor, a / 2)

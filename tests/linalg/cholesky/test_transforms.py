@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.matrices import damped_gram, sorted_rbf
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import trilith
 
@@ -113,3 +113,20 @@ def test_compiled_outputs_and_strides(any_device):
     result = torch.compile(in_place_and_new, fullgraph=True)(a)
     torch.testing.assert_close((result.L, result.info), tuple(expected), check_stride=True)
     torch.testing.assert_close(a, lower)
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_forward_mode_inside_compiled_code(backend):
+    def tangent_by(cholesky, a):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(a, a)
+            return forward_ad.unpack_dual(cholesky(dual) + dual).tangent
+
+    a, compiled = damped_gram(n=3), torch.compile(tangent_by, backend=backend, fullgraph=True)
+    torch.testing.assert_close(compiled(trilith.cholesky, a), tangent_by(torch.linalg.cholesky, a))
+
+
+def test_a_jit_trace_keeps_the_check():
+    traced = torch.jit.trace(lambda a: trilith.cholesky(a), torch.eye(3))
+    with pytest.raises(RuntimeError, match="not positive-definite"):
+        traced(-torch.eye(3))

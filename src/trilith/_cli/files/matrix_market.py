@@ -81,7 +81,10 @@ def _from_coordinates(file: IO[str], n: int, count: int, one_triangle: bool) -> 
 
 def _entries_of(file: IO[str], dtype: np.dtype[Any], count: int) -> NDArray[Any]:
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # no entries: the count below judges that
-        entries = np.loadtxt(file, dtype=dtype, comments="%").ravel()
+        try:
+            entries = np.loadtxt(file, dtype=dtype, comments="%").ravel()
+        except ValueError as error:
+            raise ValueError(f"after the header, {str(error).partition(';')[0]}") from error
     if len(entries) != count:
         raise ValueError(f"its header calls for {count} entries, but it has {len(entries)}")
     return entries

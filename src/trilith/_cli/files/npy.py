@@ -18,6 +18,8 @@ def _read(path: Path, _key: str | None, admit: Admit) -> Tensor:
     except ValueError as error:
         if "mmap length" in str(error):
             raise ValueError("it is cut short") from error
+        if "Python objects" in str(error):
+            raise ValueError("it holds pickled Python objects, but real numbers are needed") from error
         raise
     if stored.dtype.kind not in "biuf":
         raise ValueError(f"it holds {stored.dtype}, but real numbers are needed")

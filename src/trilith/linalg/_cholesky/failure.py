@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trilith._runtime.errors import ArgumentError, NotPositiveDefiniteError
+from trilith._runtime.errors import NotPositiveDefiniteError, TrilithError
 from trilith._runtime.operators import Operator, declare
 
 
 def _raise_first_failure(info: Tensor) -> None:
     if info.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise ArgumentError("checking for errors waits for the GPU, which a CUDA graph cannot; use cholesky_ex")
+        raise TrilithError("checking for errors waits for the GPU, which a CUDA graph cannot; use cholesky_ex")
     orders = info.cpu().numpy().ravel()
     if orders.any():
         first = orders.nonzero()[0][0]

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from trilith._runtime import operands
-from trilith._runtime.errors import ArgumentError, ArgumentTypeError
-from trilith._runtime.layouts import same_view
+from trilith._runtime.errors import ArgumentTypeError
 from trilith._runtime.operands import Array, Precision
-from trilith._runtime.operators import is_plain_call, wants_derivative
+from trilith._runtime.outputs import as_output, run_into
 from trilith.linalg._cholesky.failure import RAISE_FIRST_FAILURE
-from trilith.linalg._cholesky.operator import CHOLESKY, factor_into
+from trilith.linalg._cholesky.operator import CHOLESKY
 
 
 class CholeskyResult(NamedTuple):
@@ -41,7 +40,10 @@ def cholesky(A: Array, *, upper: bool = False, precision: Precision = "full", ou
         NotPositiveDefiniteError: A matrix is not positive definite, or not finite.
     """
     a = _checked_input(A, upper, precision)
-    result = CholeskyResult(*CHOLESKY(a, upper)) if out is None else _factor_into_outputs(a, upper, {"out": out})
+    if out is None:
+        result = CholeskyResult(*CHOLESKY(a, upper))
+    else:
+        result = _factor_into(a, upper, ("out", out), ("info", a.new_empty(a.shape[:-2], dtype=torch.int32)))
     RAISE_FIRST_FAILURE(result.info)
     return result.L
 
@@ -68,7 +70,7 @@ def cholesky_ex(
     if out is None:
         result = CholeskyResult(*CHOLESKY(a, upper))
     elif isinstance(out, (tuple, list)) and len(out) == 2:
-        result = _factor_into_outputs(a, upper, {"out[0]": out[0], "out[1]": out[1]})
+        result = _factor_into(a, upper, ("out[0]", out[0]), ("out[1]", out[1]))
     else:
         raise ArgumentTypeError(f"out is a {type(out).__name__}, but a pair (L, info) is needed")
     if check_errors:
@@ -84,32 +86,7 @@ def _checked_input(A: Array, upper: bool, precision: Precision) -> Tensor:
     return a
 
 
-def _factor_into_outputs(a: Tensor, upper: bool, outputs: dict[str, Array]) -> CholeskyResult:
-    """`outputs` names the factor, then the info if the caller gave one."""
-    given = {name: operands.as_output(name, array) for name, array in outputs.items()}
-    results = ((a.shape, a.dtype), (a.shape[:-2], torch.int32))
-    for (name, out), (shape, dtype) in zip(given.items(), results, strict=False):
-        operands.check_output(name, out, shape, dtype, a.device)
-    tensors = list(given.values())
-    if any(wants_derivative(tensor) for tensor in (a, *tensors)):
-        raise ArgumentError("out is given, but a derivative is wanted, and a call with out has none")
-    if len(tensors) == 1:
-        tensors.append(a.new_empty(a.shape[:-2], dtype=torch.int32))
-    factor, info = tensors
-
-    if is_plain_call(a, factor, info):
-        _check_memory(a, given)
-        if factor.shape == a.shape and info.shape == a.shape[:-2]:
-            torch.autograd.graph.increment_version(tensors)
-            factor_into(factor, info, a, upper)
-            return CholeskyResult(factor, info)
-    for out, result in zip(tensors, CHOLESKY(a, upper), strict=True):
-        operands.copy_to_output(out, result)
-    return CholeskyResult(factor, info)
-
-
-def _check_memory(a: Tensor, outputs: dict[str, Tensor]) -> None:
-    others = {"A": a}
-    for (name, out), shape in zip(outputs.items(), (a.shape, a.shape[:-2]), strict=False):
-        operands.check_memory_of_output(name, out, shape, {} if same_view(out, a) else others)
-        others[name] = out
+def _factor_into(a: Tensor, upper: bool, factor: tuple[str, Array], info: tuple[str, Array]) -> CholeskyResult:
+    outputs = as_output(*factor, a.shape, a.dtype, a.device), as_output(*info, a.shape[:-2], torch.int32, a.device)
+    run_into(outputs, CHOLESKY, (a, upper), apart_from={}, may_replace={"A": a})
+    return CholeskyResult(outputs[0].tensor, outputs[1].tensor)

@@ -12,7 +12,7 @@ from trilith.linalg._cholesky import definition, kernels
 from trilith.linalg._cholesky.derivatives import CholeskyDerivatives
 
 
-def factor_into(factor: Tensor, info: Tensor, a: Tensor, upper: bool) -> None:
+def _fill(factor: Tensor, info: Tensor, a: Tensor, upper: bool) -> None:
     """Fill plain tensors that are known to fit. `factor` is `a` itself or apart from it."""
     if a.numel() == 0:
         info.zero_()
@@ -27,7 +27,7 @@ def _compute(a: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
     factor_strides, info_shape, info_strides = _layouts(shape)
     factor = a.new_empty_strided(shape, factor_strides)
     info = a.new_empty_strided(info_shape, info_strides, dtype=torch.int32)
-    factor_into(factor, info, a, upper)
+    _fill(factor, info, a, upper)
     return factor, info
 
 
@@ -52,6 +52,7 @@ CHOLESKY = declare(
         name="cholesky",
         schema="(Tensor A, bool upper) -> (Tensor L, Tensor info)",
         compute=_compute,
+        fill=_fill,
         allocate=_allocate,
         batch_rule=_batch_rule,
         derivatives=CholeskyDerivatives,
