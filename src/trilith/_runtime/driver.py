@@ -21,47 +21,50 @@ class Allocation(NamedTuple):
     end: int
 
 
-class LoadedKernel:
+class LoadedImage:
     """A kernel in one device's memory. The driver loads it into each context that launches it."""
 
     def __init__(self, image: bytes, entry: str, device: int, shared_bytes: int) -> None:
         self._entry, self._device = entry, device
         self._image = image  # the driver may read it again for a later context
-        with _context_of(device):
+        with context_of(device):
             self._library = self._checked(driver.cuLibraryLoadData(image, [], [], 0, [], [], 0))
             kernel = self._checked(driver.cuLibraryGetKernel(self._library, entry.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._checked(driver.cuKernelSetAttribute(limit, shared_bytes, kernel, device))
         self._function = driver.CUfunction(int(kernel))
 
-    def launch(self, launch: Launch, fields: Sequence[int]) -> None:
-        """Queue the kernel on PyTorch's current stream. Threads share nothing here."""
+    def start(self, blocks: int, threads: int, shared_bytes: int, parameters: int) -> None:
+        """Queue the kernel on PyTorch's current stream. `parameters` is the address of a list of their addresses."""
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        arguments = self._function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, 0
         if _is_current(self._device):
-            self._launch_in_context(launch, fields)
+            self._checked(driver.cuLaunchKernel(*arguments))
         else:
-            with _context_of(self._device):
-                self._launch_in_context(launch, fields)
+            with context_of(self._device):
+                self._checked(driver.cuLaunchKernel(*arguments))
 
     def unload(self) -> None:
         """Wait for the device, then free the kernel."""
         torch.cuda.synchronize(self._device)
         self._checked(driver.cuLibraryUnload(self._library))
 
-    def _launch_in_context(self, launch: Launch, fields: Sequence[int]) -> None:
-        # One buffer holds the driver's list of arguments, whose only entry points at the struct after it.
-        buffer = array("q", (0, *fields))
-        address = buffer.buffer_info()[0]
-        buffer[0] = address + buffer.itemsize
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
-        _, blocks, threads, shared_bytes = launch
-        self._checked(
-            driver.cuLaunchKernel(self._function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, address, 0)
-        )
-
     def _checked(self, result: tuple[Any, ...]) -> Any:
         if result[0] != _SUCCESS:
             raise LaunchError(f"the CUDA driver refused {self._entry} on cuda:{self._device}: {result[0].name}")
         return result[-1]
+
+
+class LoadedKernel(LoadedImage):
+    """A CUDA C++ kernel in one device's memory."""
+
+    def launch(self, launch: Launch, fields: Sequence[int]) -> None:
+        """Queue the kernel. Threads share nothing here."""
+        # One buffer holds the driver's list of arguments, whose only entry points at the struct after it.
+        buffer = array("q", (0, *fields))
+        address = buffer.buffer_info()[0]
+        buffer[0] = address + buffer.itemsize
+        self.start(launch.blocks, launch.threads, launch.shared_bytes, address)
 
 
 def allocation_at(address: int) -> Allocation | None:
@@ -86,7 +89,7 @@ def _is_current(device: int) -> bool:
 
 
 @contextlib.contextmanager
-def _context_of(device: int) -> Iterator[None]:
+def context_of(device: int) -> Iterator[None]:
     """Lend this thread PyTorch's context for a device. A new thread has none, and another device's will not do."""
     status, context = driver.cuDevicePrimaryCtxRetain(device)
     if status != _SUCCESS:

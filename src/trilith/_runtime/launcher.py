@@ -1,16 +1,14 @@
 """The one way to a kernel. Operations ask `current` whether a tensor gets kernels, and launch through it."""
 
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from trilith._runtime.device import DeviceInfo, describe_gpu
 from trilith._runtime.kernel import Kernel, Launch
-
-if TYPE_CHECKING:
-    from trilith._runtime.driver import LoadedKernel
+from trilith._runtime.triton_kernel import TritonKernel, TritonLaunch
 
 
 class Launcher:
@@ -19,7 +17,7 @@ class Launcher:
     def __init__(self, acting_as: DeviceInfo | None = None) -> None:
         """With `acting_as`, every GPU gets that older architecture's plans and instructions."""
         self._acting_as = acting_as
-        self._loaded: dict[tuple[Kernel, int], LoadedKernel] = {}
+        self._loaded: dict[tuple[Kernel | TritonKernel, int], Any] = {}
         self._loading = threading.Lock()
 
     def runs_kernels_on(self, tensor: Tensor) -> bool:
@@ -30,10 +28,13 @@ class Launcher:
         """The description to plan for."""
         return self._acting_as or describe_gpu(device)
 
-    def launch(self, launch: Launch, device: int, fields: Sequence[int]) -> None:
-        """Queue a kernel on the device's current stream. `fields` fill its argument struct."""
+    def launch(self, launch: Launch | TritonLaunch, device: int, values: Sequence[int] | Mapping[str, Any]) -> None:
+        """Queue a kernel on the device's current stream.
+
+        `values` are the fields of a CUDA C++ kernel's struct, or fill in a Triton kernel's arguments by name.
+        """
         loaded = self._loaded.get((launch.kernel, device)) or self._load(launch.kernel, device)
-        loaded.launch(launch, fields)
+        loaded.launch(launch, values)
 
     def unload(self) -> None:
         """Free every loaded kernel."""
@@ -41,16 +42,27 @@ class Launcher:
             while self._loaded:
                 self._loaded.popitem()[1].unload()
 
-    def _load(self, kernel: Kernel, device: int) -> "LoadedKernel":
-        from trilith._runtime.compiler import image_of, target_for
-        from trilith._runtime.driver import LoadedKernel
-
+    def _load(self, kernel: Kernel | TritonKernel, device: int) -> Any:
         with self._loading:
             if (kernel, device) not in self._loaded:
-                description = self.describe(device)
-                image = image_of(kernel, target_for(description.capability, portable=self._acting_as is not None))
-                self._loaded[kernel, device] = LoadedKernel(image, kernel.entry, device, description.shared_memory)
+                load = _load_triton if isinstance(kernel, TritonKernel) else _load_cuda
+                self._loaded[kernel, device] = load(kernel, device, self.describe(device), self._acting_as is not None)
             return self._loaded[kernel, device]
+
+
+def _load_cuda(kernel: Any, device: int, description: DeviceInfo, portable: bool) -> Any:
+    from trilith._runtime.compiler import image_of, target_for
+    from trilith._runtime.driver import LoadedKernel
+
+    image = image_of(kernel, target_for(description.capability, portable=portable))
+    return LoadedKernel(image, kernel.entry, device, description.shared_memory)
+
+
+def _load_triton(kernel: Any, device: int, description: DeviceInfo, portable: bool) -> Any:
+    from trilith._runtime.triton_compiler import compile_for
+    from trilith._runtime.triton_driver import LoadedTritonKernel
+
+    return LoadedTritonKernel(compile_for(kernel, description), device, portable=portable)
 
 
 current = Launcher()

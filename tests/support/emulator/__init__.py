@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels' own source on CPU tensors, compiled by g++ against primitives.h."""
+"""Runs the kernels' own source on CPU tensors: CUDA C++ compiled by g++ against primitives.h, Triton interpreted."""
 
 import ctypes
 import functools
@@ -9,8 +9,10 @@ from pathlib import Path
 import torch
 
 import trilith
+from support.emulator.interpreter import interpret
 from trilith._runtime.cache import cached
 from trilith._runtime.launcher import Launcher
+from trilith._runtime.triton_kernel import TritonLaunch
 
 HERE = Path(__file__).parent
 COMMAND = [
@@ -37,10 +39,16 @@ class Emulator(Launcher):
     def runs_kernels_on(self, tensor):
         return tensor.device == torch.device("cpu")
 
-    def launch(self, launch, device, fields):
-        assert launch.shared_bytes <= self.describe(device).shared_memory
+    def launch(self, launch, device, values):
         self.launches.append(launch)
         self.seed += 1
+        if isinstance(launch, TritonLaunch):
+            interpret(launch, values, self.seed)
+        else:
+            self.emulate(launch, values)
+
+    def emulate(self, launch, fields):
+        assert launch.shared_bytes <= self.describe(0).shared_memory
         run = load(self.source_of(launch.kernel) + EXPORT.format(entry=launch.kernel.entry))
         struct = (ctypes.c_int64 * len(fields))(*fields)
         if failure := run(launch.blocks, launch.threads, launch.shared_bytes, self.seed, struct, len(fields)):

@@ -1,0 +1,159 @@
+"""The product kernel, and the one that adds up its parts when the depth is split."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from trilith._gemm.kernels.epilogue import column_span, finish
+from trilith._gemm.kernels.matrices import Place, in_triangle, span
+from trilith._gemm.kernels.planes import Planes, unscaled
+from trilith._gemm.kernels.sums import Tile, sum_directly, sum_planes
+
+SLICE_ROWS = tl.constexpr(4)
+"""Of a tile, that one program of `gather_kernel` takes."""
+
+_PARTS_AT_ONCE = tl.constexpr(8)
+_BAND_TILES = tl.constexpr(8)
+_EXACT_STEP = tl.constexpr(16)
+
+
+class Problem(NamedTuple):
+    """out = epilogue(a @ b^T), for a of rows x depth and b of columns x depth."""
+
+    a: Any
+    b: Any
+    out: Any
+    epilogue: Any
+    batch: Any
+    rows: Any
+    columns: Any
+    depth: Any
+    a_triangle: Any
+    """If named, `a` is zero outside it."""
+    out_triangle: Any
+    """If named, nothing outside it is computed or written."""
+
+
+class Schedule(NamedTuple):
+    """How the work is cut up. A task is one part of the depth of one tile."""
+
+    tile_rows: Any
+    tile_columns: Any
+    step: Any
+    way: Any
+    steps_are_whole: Any
+    tasks: Any
+    parts: Any
+    partial_sums: Any
+    """If the depth is split: room for a tile of each task."""
+    overlaps_tiles: Any
+    """A program loads its next tile while it stores the last."""
+
+
+@triton.jit
+def product_kernel(problem: Problem, schedule: Schedule, planes: Planes) -> None:
+    """Each program takes every so-manyth task, and most take only one."""
+    for task in tl.range(tl.program_id(0), schedule.tasks, tl.num_programs(0), flatten=schedule.overlaps_tiles):
+        tile = _tile_for(task, problem, schedule)
+        if problem.out_triangle is None or _reaches(tile, schedule, problem.out_triangle):
+            total = _sum(problem, schedule, planes, tile)
+            if schedule.partial_sums is not None:
+                tl.store(_partial_sums(schedule, task, tl.arange(0, schedule.tile_rows)), total)
+            elif problem.out_triangle is not None and _crosses_diagonal(tile, schedule):
+                _finish(total, problem, tile.place, tile.first_column, problem.out_triangle)
+            else:
+                _finish(total, problem, tile.place, tile.first_column, None)
+
+
+@triton.jit
+def gather_kernel(problem: Problem, schedule: Schedule) -> None:
+    """Add up the parts of a few rows of a tile, always in the same order."""
+    slices = schedule.tile_rows // SLICE_ROWS
+    first_task, first_row = tl.program_id(0) // slices * schedule.parts, tl.program_id(0) % slices * SLICE_ROWS
+    tile = _tile_for(first_task, problem, schedule)
+    if problem.out_triangle is None or _reaches(tile, schedule, problem.out_triangle):
+        at = _partial_sums(schedule, first_task, first_row + tl.arange(0, SLICE_ROWS))[None, :, :]
+        totals = tl.zeros((_PARTS_AT_ONCE, SLICE_ROWS, schedule.tile_columns), at.dtype.element_ty)
+        for first_part in range(0, schedule.parts, _PARTS_AT_ONCE):
+            parts = (first_part + tl.arange(0, _PARTS_AT_ONCE))[:, None, None]
+            totals += tl.load(at + parts * (schedule.tile_rows * schedule.tile_columns), parts < schedule.parts, 0)
+        rows = span(tile.first_row + first_row, SLICE_ROWS, problem.rows)
+        place = Place(tile.place.member, problem.batch, rows, tile.place.columns)
+        _finish(tl.sum(totals, 0), problem, place, tile.first_column, problem.out_triangle)
+
+
+@triton.jit
+def _sum(problem: Problem, schedule: Schedule, planes: Planes, tile: Tile) -> tl.tensor:
+    if planes.verdicts is None:
+        if schedule.steps_are_whole:
+            total = sum_directly(problem.a, problem.b, tile, None, schedule.step, schedule.way)
+        else:
+            total = sum_directly(problem.a, problem.b, tile, problem.depth, schedule.step, schedule.way)
+        if problem.a.data.dtype.element_ty == tl.float32:
+            total = total.to(tl.float32)
+    elif tl.load(planes.verdicts + tile.place.member) != 0:
+        total = sum_directly(problem.a, problem.b, tile, problem.depth, _EXACT_STEP, schedule.way).to(tl.float32)
+    else:
+        if planes.has_low:
+            total = sum_planes(planes.a.planes, planes.b.planes, tile, planes.padded_depth, schedule.step)
+        else:
+            total = sum_directly(planes.a.planes, planes.b.planes, tile, None, schedule.step, "tensor cores")
+        total = unscaled(total, planes, tile.place)
+    return total
+
+
+@triton.jit
+def _finish(total: tl.tensor, problem: Problem, place: Place, first_column: tl.tensor, triangle: tl.constexpr) -> None:
+    finish(total, problem.out, problem.epilogue, place, first_column, problem.columns, triangle)
+
+
+@triton.jit
+def _tile_for(task: tl.tensor, problem: Problem, schedule: Schedule) -> Tile:
+    """Tiles go down a band of rows before they move right, so that those running together share operands in L2."""
+    down, across = tl.cdiv(problem.rows, schedule.tile_rows), tl.cdiv(problem.columns, schedule.tile_columns)
+    index, part = task // schedule.parts, task % schedule.parts
+    member, index = index // (down * across), index % (down * across)
+    band, in_band = index // (_BAND_TILES * across) * _BAND_TILES, index % (_BAND_TILES * across)
+    height = tl.minimum(down - band, _BAND_TILES)
+    row, column = band + in_band % height, in_band // height
+    if problem.a_triangle == "lower":
+        row = down - 1 - row  # the longest sums first
+
+    first_row, first_column = row * schedule.tile_rows, column * schedule.tile_columns
+    rows = span(first_row, schedule.tile_rows, problem.rows)
+    columns = column_span(first_column, schedule.tile_columns, problem.columns, problem.epilogue.is_gated)
+    first_depth, end_depth = _depth_range(first_row, part, problem, schedule)
+    return Tile(Place(member, problem.batch, rows, columns), first_row, first_column, first_depth, end_depth)
+
+
+@triton.jit
+def _depth_range(first_row: tl.tensor, part: tl.tensor, problem: Problem, schedule: Schedule) -> tl.tuple:
+    """In whole steps."""
+    first, end = 0, tl.cdiv(problem.depth, schedule.step)
+    if problem.a_triangle == "lower":
+        end = tl.minimum(end, tl.cdiv(first_row + schedule.tile_rows, schedule.step))
+    elif problem.a_triangle == "upper":
+        first = first_row // schedule.step
+    if schedule.partial_sums is not None:
+        share = tl.cdiv(end - first, schedule.parts)
+        first += part * share
+        end = tl.minimum(end, first + share)
+    return first * schedule.step, end * schedule.step
+
+
+@triton.jit
+def _reaches(tile: Tile, schedule: Schedule, triangle: tl.constexpr) -> tl.tensor:
+    return _crosses_diagonal(tile, schedule) | in_triangle(tile.first_row, tile.first_column, triangle)
+
+
+@triton.jit
+def _crosses_diagonal(tile: Tile, schedule: Schedule) -> tl.tensor:
+    offset = tile.first_column - tile.first_row
+    return (offset > -schedule.tile_columns) & (offset < schedule.tile_rows)
+
+
+@triton.jit
+def _partial_sums(schedule: Schedule, task: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    first_entries = (task * schedule.tile_rows + rows) * schedule.tile_columns
+    return schedule.partial_sums + first_entries[:, None] + tl.arange(0, schedule.tile_columns)[None, :]

@@ -1,0 +1,86 @@
+"""The loop along the depth: one tile of a @ b^T, for a of rows x depth and b of columns x depth."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from trilith._gemm.kernels.matrices import Matrices, Place, Span, load, span
+
+_FP8_PRECISE_DEPTH = tl.constexpr(128)  # as cuBLAS does without fast accumulation
+
+
+class Tile(NamedTuple):
+    """A tile of the product, and the part of the depth that one program sums."""
+
+    place: Any
+    first_row: Any
+    first_column: Any
+    first_depth: Any
+    end_depth: Any
+
+
+@triton.jit
+def sum_directly(a: Matrices, b: Matrices, tile: Tile, depth: tl.tensor, step: tl.constexpr, way: tl.constexpr) -> tl.tensor:
+    """The operands as they are. `way` is one of plan.py's; a `depth` of None says that no step passes the end."""
+    total = _zeros(tile.place, tl.float64 if way == "float64" else tl.float32)
+    for first in range(tile.first_depth, tile.end_depth, step):
+        left = _load_step(a, tile.place, tile.place.rows, tile.first_row, first, step, depth)
+        right = _load_step(b, tile.place, tile.place.columns, tile.first_column, first, step, depth).T
+        if way == "float64":
+            total = tl.dot(_widened(left), _widened(right), total, input_precision="ieee", out_dtype=tl.float64)
+        elif way == "float32":
+            # Each step is summed apart, so that rounding errors grow more slowly with the depth.
+            total = tl.fma(tl.dot(left, right, input_precision="ieee"), 1.0, total)
+        elif way == "precise fp8":
+            total = tl.dot(left, right, total, max_num_imprecise_acc=min(step, _FP8_PRECISE_DEPTH))
+        else:
+            total = tl.dot(left, right, total)
+    return total
+
+
+@triton.jit
+def sum_planes(a: Matrices, b: Matrices, tile: Tile, low: tl.tensor, step: tl.constexpr) -> tl.tensor:
+    """Three products of FP16 planes, where each low plane lies `low` entries after its high one."""
+    place = tile.place
+    total = _zeros(place, tl.float32)
+    for first in range(tile.first_depth, tile.end_depth, step):
+        a_high = _load_step(a, place, place.rows, tile.first_row, first, step, None)
+        b_low = _load_step(b, place, place.columns, tile.first_column, first + low, step, None).T
+        a_low = _load_step(a, place, place.rows, tile.first_row, first + low, step, None)
+        b_high = _load_step(b, place, place.columns, tile.first_column, first, step, None).T
+        # The tensor core truncates as it adds: small terms go first, and each step joins the total outside it.
+        total += tl.dot(a_high, b_high, tl.dot(a_low, b_high, tl.dot(a_high, b_low)))
+    return total
+
+
+@triton.jit
+def _load_step(
+    operand: Matrices,
+    place: Place,
+    lines: Span,
+    first_line: tl.tensor,
+    first: tl.tensor,
+    step: tl.constexpr,
+    depth: tl.tensor,
+) -> tl.tensor:
+    if operand.by_rows is not None:
+        values = operand.by_rows.load([first_line, first])
+    elif operand.by_columns is not None:
+        values = operand.by_columns.load([first, first_line]).T
+    elif depth is None:
+        whole_step = Span(first + tl.arange(0, step), tl.full((step,), True, tl.int1))
+        values = load(operand, Place(place.member, place.batch, lines, whole_step))
+    else:
+        values = load(operand, Place(place.member, place.batch, lines, span(first, step, depth)))
+    return values
+
+
+@triton.jit
+def _widened(values: tl.tensor) -> tl.tensor:
+    return values.to(tl.float64)
+
+
+@triton.jit
+def _zeros(place: Place, dtype: tl.constexpr) -> tl.tensor:
+    return tl.zeros((place.rows.indices.shape[0], place.columns.indices.shape[0]), dtype)

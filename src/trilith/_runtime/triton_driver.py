@@ -1,0 +1,66 @@
+"""Launches of Triton's images through the CUDA driver."""
+
+import functools
+import struct
+from array import array
+from collections.abc import Mapping
+from typing import Any
+
+from cuda.bindings import driver
+
+from trilith._runtime.driver import LoadedImage, context_of
+from trilith._runtime.errors import LaunchError
+from trilith._runtime.triton_compiler import SCRATCH_POINTERS, TritonImage
+from trilith._runtime.triton_kernel import Number, Pointer, TileMap, TritonLaunch
+
+_NULL_SCRATCH = (0,) * SCRATCH_POINTERS
+_ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+
+
+class LoadedTritonKernel(LoadedImage):
+    """A Triton kernel in one device's memory."""
+
+    def __init__(self, image: TritonImage, device: int, *, portable: bool) -> None:
+        """With `portable` the driver finishes the PTX, so that it also runs on a newer GPU."""
+        code = image.ptx.encode() + b"\0" if portable else image.cubin
+        super().__init__(code, image.entry, device, image.shared_bytes)
+        self._threads, self._shared_bytes = image.threads, image.shared_bytes
+        self._boxes = [(*about["block_size"], about["swizzle"]) for about in image.tile_maps]
+
+    def launch(self, launch: TritonLaunch, values: Mapping[str, Any]) -> None:
+        """Queue the kernel. Each parameter gets 64 bits, of which the driver reads as many as it needs."""
+        parameters = array("q", launch.parameters + _NULL_SCRATCH)
+        first, count = parameters.buffer_info()
+        addresses = array("q", range(first, first + 8 * count, 8))
+        tile_maps: list[driver.CUtensorMap] = []
+        for place, blank in launch.blanks:
+            if isinstance(blank, Pointer):
+                parameters[place] = values[blank.name] + blank.offset
+            elif isinstance(blank, Number):
+                struct.pack_into("d", parameters, 8 * place, values[blank.name])
+            else:
+                tile_maps.append(_encoded(blank, values[blank.data.name], self._device, *self._boxes[len(tile_maps)]))
+                addresses[place] = tile_maps[-1].getPtr()
+        self.start(launch.programs, self._threads, self._shared_bytes, addresses.buffer_info()[0])
+
+
+@functools.lru_cache(maxsize=4096)  # PyTorch's allocator keeps returning the same addresses
+def _encoded(tiles: TileMap, base: int, device: int, box_rows: int, box_columns: int, swizzle: int) -> Any:
+    element_bytes = tiles.data.dtype.itemsize
+    with context_of(device):
+        status, encoded = driver.cuTensorMapEncodeTiled(
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENT_TYPES[element_bytes]}"),
+            2,
+            base + tiles.data.offset,
+            [driver.cuuint64_t(size) for size in reversed(tiles.shape)],
+            [driver.cuuint64_t(tiles.row_stride * element_bytes)],
+            [driver.cuuint32_t(box_columns), driver.cuuint32_t(box_rows)],
+            [driver.cuuint32_t(1)] * 2,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle(swizzle),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise LaunchError(f"the CUDA driver refused {tiles}: {status.name}")
+    return encoded

@@ -1,0 +1,161 @@
+"""A Triton kernel and the shape of one launch.
+
+A launch's arguments are a tree of named tuples, made once for each shape of problem. Its leaves are:
+
+    Pointer, Number, TileMap    filled in at each launch, from values given by name
+    Count                       an integer of which the compiler learns only what the record says
+    an int                      one of which it learns whether it is 1 or a multiple of 16
+    Fixed, None, a str, a bool  a constant of the compilation
+
+So a call costs the host no more than writing a few addresses.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+ALIGNMENT = 16
+"""Of addresses in bytes, and of integers: the one multiple that Triton makes use of."""
+
+TYPE_NAMES = {
+    torch.float64: "fp64",
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e5m2: "fp8e5",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An address, some bytes past the named value."""
+
+    name: str
+    dtype: torch.dtype
+    offset: int = 0
+    is_aligned: bool = True
+
+
+@dataclass(frozen=True)
+class Number:
+    """A float64."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class TileMap:
+    """What the copy engine (TMA) needs to read tiles of a row-major matrix, with zeros beyond its edges."""
+
+    data: Pointer
+    shape: tuple[int, int]
+    row_stride: int
+    tile: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Count:
+    """An integer whose changes should not cause compilations."""
+
+    value: int
+    is_aligned: bool = False
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A constant of the compilation."""
+
+    value: object
+
+
+@dataclass(frozen=True)
+class Typed:
+    """What the compiler knows of a parameter, in Triton's notation."""
+
+    name: str
+    is_aligned: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class TritonKernel:
+    """One compilation. Equal ones are the same object, so that a launch hashes only an address."""
+
+    function: Any
+    signature: tuple[Any, ...]
+    """The arguments' tree, with `Typed` and `Fixed` leaves."""
+    warps: int
+    stages: int
+
+
+class TritonLaunch(NamedTuple):
+    """A kernel on a one-dimensional grid, and its parameters as the driver takes them."""
+
+    kernel: TritonKernel
+    programs: int
+    arguments: tuple[Any, ...]
+    parameters: tuple[int, ...]
+    """With zeros where `blanks` go."""
+    blanks: tuple[tuple[int, Pointer | Number | TileMap], ...]
+
+
+def triton_launch(function: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1) -> TritonLaunch:
+    """Work out all that the launches of a `triton.jit` function with these arguments have in common."""
+    parameters: list[int] = []
+    blanks = []
+    for _, leaf in leaves(arguments):
+        if isinstance(leaf, (Pointer, Number, TileMap)):
+            blanks.append((len(parameters), leaf))
+            parameters += [0, *leaf.shape, leaf.row_stride, 1] if isinstance(leaf, TileMap) else [0]
+        elif isinstance(_known_of(leaf), Typed):
+            parameters.append(leaf.value if isinstance(leaf, Count) else leaf)
+    kernel = _kernel(function, map_leaves(_known_of, arguments), warps, stages)
+    return TritonLaunch(kernel, programs, arguments, tuple(parameters), tuple(blanks))
+
+
+def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Each leaf of nested tuples, after the indices that lead to it."""
+    if isinstance(tree, tuple):
+        for index, branch in enumerate(tree):
+            yield from leaves(branch, (*path, index))
+    else:
+        yield path, tree
+
+
+def map_leaves(convert: Callable[[Any], Any], tree: Any) -> Any:
+    """The same nested tuples around other leaves."""
+    if not isinstance(tree, tuple):
+        return convert(tree)
+    return getattr(tree, "_make", tuple)(map_leaves(convert, branch) for branch in tree)
+
+
+_kernel = functools.cache(TritonKernel)
+
+
+def _known_of(leaf: Any) -> Typed | Fixed:
+    match leaf:
+        case Pointer():
+            return Typed(f"*{TYPE_NAMES[leaf.dtype]}", leaf.is_aligned and leaf.offset % ALIGNMENT == 0)
+        case Number():
+            return Typed("fp64")
+        case TileMap():
+            return Typed(f"tensordesc<{TYPE_NAMES[leaf.data.dtype]}{list(leaf.tile)}>")
+        case Count():
+            return Typed(_integer_type(leaf.value), leaf.is_aligned)
+        case None | str() | bool() | 1:
+            return Fixed(leaf)
+        case int():
+            return Typed(_integer_type(leaf), leaf % ALIGNMENT == 0)
+        case Fixed():
+            return leaf
+    raise TypeError(f"{leaf!r} cannot be a kernel's argument")
+
+
+def _integer_type(value: int) -> str:
+    """With room to round up or double a 32-bit value."""
+    return "i32" if value < 1 << 29 else "i64"
