@@ -10,9 +10,10 @@ import torch
 from support.emulator import Emulator
 
 import trilith
+from trilith._gemm import launches, plan
 from trilith._runtime import launcher
 
-pytest.register_assert_rewrite("support.contract")
+pytest.register_assert_rewrite("support.contract", "support.products")
 
 # With two SMs, a batch of a few matrices already gets the plans that are meant for a full GPU.
 EMULATED_GPU = replace(trilith.device_info("sm_90"), sm_count=2)
@@ -27,6 +28,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.setdefault("TRILITH_CACHE_DIR", str(config.cache.mkdir("kernels")))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(config.cache.mkdir("triton")))
     os.environ["PYTHONPATH"] = str(Path(trilith.__file__).parents[1])  # for the processes that tests start
     torch.set_num_threads(1)
 
@@ -78,3 +80,29 @@ def tf32_allowed():
     torch.backends.cuda.matmul.allow_tf32 = True
     yield
     torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.fixture
+def always_packs(monkeypatch):
+    """Sends FP32 products of any size through FP16 planes."""
+    for limit in ("PRODUCTS", "REUSE", "DEPTH"):
+        monkeypatch.setattr(plan, f"_MIN_{limit}_TO_PACK", 0)
+    forget_plans()
+    yield
+    forget_plans()
+
+
+def forget_plans():
+    plan.choose_plan.cache_clear()
+    launches.launches_for.cache_clear()
+
+
+@pytest.fixture
+def require_type():
+    """Skips a test if the GPU, or the one that it acts as, has no FP8 and that is wanted."""
+
+    def require(dtype):
+        if dtype.itemsize == 1 and torch.cuda.is_available() and not launcher.current.describe(0).has_fp8:
+            pytest.skip("needs FP8")
+
+    return require

@@ -1,5 +1,8 @@
 """Dense linear algebra on NVIDIA tensor cores, called from PyTorch."""
 
+from trilith import blas
+from trilith._gemm.functions import linear, matmul, plan_gemm
+from trilith._gemm.plan import GemmPlan
 from trilith._runtime.device import DeviceInfo, device_info
 from trilith._runtime.errors import (
     ArgumentError,
@@ -21,14 +24,19 @@ __all__ = [
     "CholeskyResult",
     "CompileError",
     "DeviceInfo",
+    "GemmPlan",
     "LaunchError",
     "NotPositiveDefiniteError",
     "TrilithError",
     "UncheckedDeviceError",
     "UnsupportedDeviceError",
+    "blas",
     "cholesky",
     "cholesky_ex",
     "device_info",
     "from_pointer",
+    "linear",
+    "matmul",
+    "plan_gemm",
     "shutdown",
 ]

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from trilith._gemm.kernels.matrices import ABSENT, Matrices
 from trilith._runtime.triton_kernel import ALIGNMENT, Count, Number, Pointer
@@ -28,8 +27,8 @@ Described = tuple[tuple[Any, ...], ...]
 """For each operand its name, then the fields of its `Layout`. Plain tuples are the quickest to make and hash."""
 
 
-def describe(operands: Iterable[tuple[str, Tensor | float | None]]) -> tuple[Described, dict[str, Any]]:
-    """The layouts of the operands that are given, and their addresses or values by name."""
+def describe(operands: Iterable[tuple[str, Any]]) -> tuple[Described, dict[str, Any]]:
+    """The layouts of the tensors and floats among the operands, and their addresses or values by name."""
     described: list[tuple[Any, ...]] = []
     values: dict[str, Any] = {}
     for name, operand in operands:
@@ -97,8 +96,8 @@ class Operands:
 
 
 def size_along(size: int, *strides: int) -> Count:
-    """A size. That it is a multiple of 16 is only worth a compilation if some operand is contiguous along it."""
-    return Count(size, is_aligned=size % ALIGNMENT == 0 and 1 in strides)
+    """A size. Its divisors are only worth a compilation if some operand is contiguous along it."""
+    return Count(size, counts_vectors=1 in strides)
 
 
 def _merged(axes: Iterable[Axis]) -> list[Axis]:

@@ -41,7 +41,7 @@ class _Workspace:
         return start, strides
 
 
-def pack(problem: Problem, plane_count: int, same_address: bool) -> Packed:
+def pack(problem: Problem, plane_count: int, same_address: bool, starts_early: bool) -> Packed:
     """Pack each distinct matrix once: a broadcast operand's, and in a @ a.mT one for both sides."""
     peaks, planes = _Workspace("peaks", torch.int32), _Workspace("planes", torch.float16)
     depth = problem.depth.value
@@ -71,7 +71,10 @@ def pack(problem: Problem, plane_count: int, same_address: bool) -> Packed:
     both = Planes(a, b, verdicts, problem.depth, padded_depth, has_low=plane_count == 2)
 
     tiles, members = a.tiles.value + b.tiles.value, math.prod(size.value for size in problem.batch)
-    kernels = triton_launch(measure_kernel, tiles, both), triton_launch(pack_kernel, tiles + members, both, problem.batch)
+    kernels = (
+        triton_launch(measure_kernel, tiles, both, starts_early),
+        triton_launch(pack_kernel, tiles + members, both, problem.batch, starts_early),
+    )
     return Packed(both, kernels, {peaks.name: peaks.words}, {planes.name: planes.words})
 
 

@@ -2,41 +2,47 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
+from trilith._gemm.arithmetic import Arithmetic, arithmetic_of
 from trilith._runtime.device import KIB, DeviceInfo
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.operands import Precision
 
-TileChoice = tuple[int, int, int] | str | None
+Tile = tuple[int, int, int]
 
 TILE_SIDES = (16, 32, 64, 128, 256)
 TILE_SHAPES = {"square": int.__eq__, "tall": int.__gt__, "wide": int.__lt__}
+THIN_ROWS = 64
+"""Up to here a product's time is that of reading its other operand."""
 
 _RESERVED_SHARED_BYTES = 2 * KIB  # Triton's barriers
 _MIN_STEPS_IN_A_PART = 4
 _MAX_PARTS = 128
 
-# The cost model, in clocks of one SM. Only the ratios matter.
-_LOADED_BYTES_PER_CLOCK = 48
-_TASK_CLOCKS = 1500
-_STORED_ENTRIES_PER_CLOCK = 8
-_GATHER_CLOCKS = 4000
+# The cost model, in clocks of one SM, as measured on an H100.
+_UNHIDDEN_SHARE = 0.33
+_STEP_CLOCKS = 100
+_TASK_CLOCKS = 1700
+_STORE_CLOCKS = 0.125
+_GATHER_CLOCKS = 2600
+_GATHER_CLOCKS_PER_ENTRY = 0.8
+_MAX_WARPS = 12
 
 # Packing costs launches and three passes over the operands, which only a large and fat product earns back.
-_MIN_PRODUCTS_TO_PACK = 1 << 28
-_MIN_REUSE_TO_PACK = 96
+_MIN_PRODUCTS_TO_PACK = 1 << 29
+_MIN_REUSE_TO_PACK = 192
+_MIN_DEPTH_TO_PACK = 128
 
 
 @dataclass(frozen=True)
 class GemmPlan:
     """How a product is computed. `plan_gemm` makes one."""
 
-    tile: tuple[int, int, int]
+    tile: Tile
     """The rows and columns that one thread block computes, and the depth that it takes at a step."""
     warps: int
     stages: int
@@ -45,9 +51,13 @@ class GemmPlan:
     """Into how many parts the depth is split. They are added in a fixed order."""
     dtype: torch.dtype
     precision: Precision
-    architecture: str
     _planes: int = field(repr=False)
     """How many FP16 planes FP32 operands are packed into; 0 if they are not."""
+    _capability: tuple[int, int] = field(repr=False)
+
+    def _numbers(self) -> tuple[int, ...]:
+        """As an operator's argument."""
+        return *self.tile, self.warps, self.stages, self.split_k, self._planes, *self._capability
 
 
 class Sizes(NamedTuple):
@@ -63,110 +73,104 @@ class Sizes(NamedTuple):
         return self.batch * -(-self.m // rows) * -(-self.n // columns)
 
 
-class _Arithmetic(NamedTuple):
-    """What the tile's size depends on."""
-
-    entry_bytes: int
-    """In shared memory."""
-    products_per_clock: float
-    max_tile_entries: int
-    """Whose sums fit in registers."""
-
-
-def way_of(dtype: torch.dtype, precision: Precision, device: DeviceInfo) -> str:
-    """How operands that are not packed are multiplied. FP32 is widened where FP64 has fast tensor cores."""
-    if dtype == torch.float64 or (dtype == torch.float32 and _has_fast_fp64(device)):
-        return "float64"
-    if dtype == torch.float32:
-        return "float32"
-    return "precise fp8" if dtype.itemsize == 1 and precision == "full" else "tensor cores"
+def plan_from(numbers: tuple[int, ...], dtype: torch.dtype, precision: Precision, device: DeviceInfo) -> GemmPlan:
+    """The caller's plan, back from `GemmPlan._numbers`."""
+    rows, columns, step, warps, stages, split_k, planes, major, minor = numbers
+    if (major, minor) != device.capability:
+        raise ArgumentError(f"plan is for sm_{major}{minor}, but {device.name} is {device.architecture}")
+    return GemmPlan((rows, columns, step), warps, stages, split_k, dtype, precision, planes, device.capability)
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_plan(
-    sizes: Sizes, dtype: torch.dtype, precision: Precision, device: DeviceInfo, tile: TileChoice, may_pack: bool = True
+    sizes: Sizes,
+    dtype: torch.dtype,
+    precision: Precision,
+    device: DeviceInfo,
+    choice: Tile | str | None = None,
+    may_pack: bool = True,
 ) -> GemmPlan:
-    """The candidate that the model finds quickest."""
+    """The candidate that the model finds quickest. `choice` is a tile, or one of `TILE_SHAPES`."""
     planes = _planes_for(sizes, precision, device) if dtype == torch.float32 and may_pack else 0
-    arithmetic = _arithmetic_of(dtype, precision, planes, device)
+    arithmetic = arithmetic_of(dtype, precision, planes, device)
     candidates = [
-        GemmPlan(each, _warps(each), stages, parts, dtype, precision, device.architecture, planes)
-        for each in _tiles(sizes, arithmetic, planes, tile)
-        if each[0] * each[1] <= arithmetic.max_tile_entries and (stages := _stages(each, sizes, arithmetic, device))
-        for parts in _splits(each, sizes, device)
+        GemmPlan(tile, _warps(tile, arithmetic), stages, parts, dtype, precision, planes, device.capability)
+        for tile in _tiles(sizes, arithmetic, choice)
+        for parts in _splits(tile, sizes, device)
+        if (stages := _stages(tile, parts, sizes, arithmetic, device))
     ]
     if not candidates:
-        raise ArgumentError(f"tile is {tile!r}, but that is too large for {dtype} on {device.architecture}")
+        raise ArgumentError(f"tile is {choice!r}, but that does not fit this {dtype} product on {device.architecture}")
     return min(candidates, key=lambda plan: _clocks(plan, sizes, arithmetic, device))
-
-
-def _has_fast_fp64(device: DeviceInfo) -> bool:
-    return device.capability in ((8, 0), (9, 0))
 
 
 def _planes_for(sizes: Sizes, precision: Precision, device: DeviceInfo) -> int:
     m, n, k, batch = sizes
-    pays = batch * m * n * k >= _MIN_PRODUCTS_TO_PACK and m * n >= _MIN_REUSE_TO_PACK * (m + n) and k >= 64
-    if not pays or device.capability < (8, 0):
+    is_fat = m * n >= _MIN_REUSE_TO_PACK * (m + n) and k >= _MIN_DEPTH_TO_PACK
+    if not is_fat or batch * m * n * k < _MIN_PRODUCTS_TO_PACK or device.capability < (8, 0):
         return 0
     return 2 if precision == "full" else 1
 
 
-def _arithmetic_of(dtype: torch.dtype, precision: Precision, planes: int, device: DeviceInfo) -> _Arithmetic:
-    half_rate = 2048 if device.capability in ((9, 0), (10, 0)) else 1024 if device.capability == (8, 0) else 512
-    widest = 128 * 256 if device.has_wgmma else 128 * 128
-    if planes:
-        return _Arithmetic(2 * planes, half_rate / (2 * planes - 1), 128 * 128)
-    way = way_of(dtype, precision, device)
-    if way == "float64" and _has_fast_fp64(device):
-        return _Arithmetic(dtype.itemsize, half_rate / 16, 128 * 128)
-    if way in ("float64", "float32") or device.capability < (8, 0):  # no tensor cores
-        return _Arithmetic(dtype.itemsize, 64, 64 * 64 if way != "float64" else 32 * 64)
-    return _Arithmetic(dtype.itemsize, 2 * half_rate / dtype.itemsize, 128 * 128 if way == "precise fp8" else widest)
-
-
-def _tiles(sizes: Sizes, arithmetic: _Arithmetic, planes: int, choice: TileChoice) -> Iterator[tuple[int, int, int]]:
+def _tiles(sizes: Sizes, arithmetic: Arithmetic, choice: Tile | str | None) -> list[Tile]:
     if isinstance(choice, tuple):
-        yield choice
-        return
-    for rows, columns in itertools.product(TILE_SIDES, repeat=2):
-        if choice is None or TILE_SHAPES[choice](rows, columns):
-            yield rows, columns, 64 if planes else _step(rows, columns, sizes.k, arithmetic.entry_bytes)
+        rows, columns, step = choice
+        return [choice] if rows * columns <= arithmetic.max_entries and step in arithmetic.steps else []
+    return [
+        (rows, columns, _step(rows, columns, sizes.k, arithmetic))
+        for rows, columns in itertools.product(TILE_SIDES, repeat=2)
+        if rows * columns <= arithmetic.best_entries and (choice is None or TILE_SHAPES[choice](rows, columns))
+    ]
 
 
-def _step(rows: int, columns: int, depth: int, entry_bytes: int) -> int:
-    """A cache line of each row; more for a small tile, so that enough bytes are on their way."""
-    line_bytes = 512 if rows + columns <= 64 else 256 if rows + columns <= 128 else 128
-    step, shortest = min(256, line_bytes // entry_bytes), 32 if entry_bytes == 1 else 16
-    while step > shortest and step >= 2 * depth:
-        step //= 2
-    return step
+def _step(rows: int, columns: int, depth: int, arithmetic: Arithmetic) -> int:
+    """Longer for a smaller tile, so that enough bytes are on their way; but not much longer than the depth."""
+    wanted = min(max(arithmetic.usual_step, arithmetic.step_entries // (rows + columns)), 2 * depth - 1)
+    return max((step for step in arithmetic.steps if step <= wanted), default=arithmetic.steps[0])
 
 
-def _warps(tile: tuple[int, int, int]) -> int:
-    return 8 if tile[0] * tile[1] >= 128 * 128 else 4
+def _warps(tile: Tile, arithmetic: Arithmetic) -> int:
+    entries = tile[0] * tile[1]
+    if entries == arithmetic.best_entries:
+        return arithmetic.best_warps
+    return 8 if entries >= 128 * 128 else 4
 
 
-def _stages(tile: tuple[int, int, int], sizes: Sizes, arithmetic: _Arithmetic, device: DeviceInfo) -> int:
-    """0 if the tile does not fit."""
-    rows, columns, step = tile
-    room = device.shared_memory - _RESERVED_SHARED_BYTES
-    fit = room // ((rows + columns) * step * arithmetic.entry_bytes)
-    return min(fit, 4 if sizes.k > 2 * step else 2) if fit >= 2 else 0
-
-
-def _splits(tile: tuple[int, int, int], sizes: Sizes, device: DeviceInfo) -> set[int]:
+def _splits(tile: Tile, sizes: Sizes, device: DeviceInfo) -> list[int]:
     """No split, or as many parts as give each SM one."""
     idle_share = device.sm_count // max(1, sizes.tiles(*tile[:2]))
-    return {1, max(1, min(idle_share, sizes.k // (_MIN_STEPS_IN_A_PART * tile[2]), _MAX_PARTS))}
+    return [1, max(1, min(idle_share, sizes.k // (_MIN_STEPS_IN_A_PART * tile[2]), _MAX_PARTS))]
 
 
-def _clocks(plan: GemmPlan, sizes: Sizes, arithmetic: _Arithmetic, device: DeviceInfo) -> float:
+def _stages(tile: Tile, parts: int, sizes: Sizes, arithmetic: Arithmetic, device: DeviceInfo) -> int:
+    """A block alone on its SM needs a long pipeline; others leave room for a second. 0 if the tile is too large."""
+    rows, columns, step = tile
+    fit = (device.shared_memory - _RESERVED_SHARED_BYTES) // _step_bytes(tile, arithmetic)
+    if sizes.k <= 2 * step:
+        wanted = 2
+    elif sizes.tiles(rows, columns) * parts > device.sm_count:
+        wanted = 4 if fit >= 8 else 3
+    else:
+        wanted = 6 if rows + columns >= 128 and sizes.k >= 8 * step * parts else 4
+    return min(fit, wanted) if fit >= 2 else 0
+
+
+def _clocks(plan: GemmPlan, sizes: Sizes, arithmetic: Arithmetic, device: DeviceInfo) -> float:
     rows, columns, step = plan.tile
     multiplying = rows * columns * step / arithmetic.products_per_clock
-    loading = (rows + columns) * step * arithmetic.entry_bytes / _LOADED_BYTES_PER_CLOCK
-    steps = -(-sizes.k // (step * plan.split_k))
-    task = steps * (max(multiplying, loading) + min(multiplying, loading) / 4)
-    task += _TASK_CLOCKS + rows * columns / _STORED_ENTRIES_PER_CLOCK
-    waves = max(1, -(-sizes.tiles(rows, columns) * plan.split_k // device.sm_count))
-    return waves * task + (_GATHER_CLOCKS if plan.split_k > 1 else 0)
+    multiplying *= arithmetic.short_tile_slowdown if rows < 64 else 1
+    loading = (rows + columns) * step / arithmetic.loads_per_clock
+    step_clocks = max(multiplying, loading) + _UNHIDDEN_SHARE * min(multiplying, loading)
+    steps, entries = -(-sizes.k // (step * plan.split_k)), rows * columns
+    busy = steps * step_clocks + entries * _STORE_CLOCKS
+    waiting = steps * (_STEP_CLOCKS + entries * step * arithmetic.settling_clocks) + _TASK_CLOCKS
+
+    # Blocks that share an SM fill each other's waits.
+    tasks_per_sm = max(1, -(-sizes.tiles(rows, columns) * plan.split_k // device.sm_count))
+    resident = min(_MAX_WARPS // plan.warps, device.shared_memory // (plan.stages * _step_bytes(plan.tile, arithmetic)))
+    gathering = _GATHER_CLOCKS + entries * _GATHER_CLOCKS_PER_ENTRY if plan.split_k > 1 else 0
+    return tasks_per_sm * busy + -(-tasks_per_sm // max(1, resident)) * waiting + gathering
+
+
+def _step_bytes(tile: Tile, arithmetic: Arithmetic) -> int:
+    return (tile[0] + tile[1]) * tile[2] * arithmetic.entry_bytes

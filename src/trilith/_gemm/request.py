@@ -1,10 +1,12 @@
 """What the engine is asked for."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from trilith._runtime.layouts import broadcast_shapes
 from trilith._runtime.operands import Precision
 
 Term = Tensor | float | None
@@ -24,8 +26,8 @@ class Product(NamedTuple):
     b: Tensor
     dtype: torch.dtype
     precision: Precision = "full"
-    plan: tuple[int, ...] | None = None
-    """A `GemmPlan`'s tile, warps, stages, split_k and planes."""
+    plan: Sequence[int] | None = None
+    """From `GemmPlan._numbers`."""
     activation: str | None = None
     a_triangle: str | None = None
     """If "lower" or "upper", `a` is zero outside that triangle."""
@@ -34,11 +36,17 @@ class Product(NamedTuple):
     alpha: Term = None
     row_scale: Term = None
     column_scale: Term = None
-    bias: Term = None
-    gate: Term = None
+    bias: Tensor | None = None
+    gate: Tensor | None = None
     beta: Term = None
     addend: Tensor | None = None
     out_scale: Term = None
+
+    def result_shape(self) -> tuple[int, ...]:
+        """A gated activation halves the columns."""
+        a, b = self.a.shape, self.b.shape
+        columns = b[-1] // 2 if self.activation in GATED_ACTIVATIONS else b[-1]
+        return *(broadcast_shapes(a[:-2], b[:-2]) or ()), a[-2], columns
 
 
 FIRST_TERM = Product._fields.index("alpha")

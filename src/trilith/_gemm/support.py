@@ -1,6 +1,6 @@
 """Which types products take, and on which GPUs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 import torch
 
@@ -14,12 +14,12 @@ FLOAT_TYPES = (*WIDE_TYPES, *HALF_TYPES)
 ALL_TYPES = (*FLOAT_TYPES, *FP8_TYPES)
 
 _OLDEST = (7, 5)
-_OLDEST_FOR: dict[torch.dtype | None, tuple[int, int]] = {torch.bfloat16: (8, 0)} | dict.fromkeys(FP8_TYPES, (8, 9))
+_OLDEST_FOR = {torch.bfloat16: (8, 0)} | dict.fromkeys(FP8_TYPES, (8, 9))
 
 
-def check_device_supports(device: DeviceInfo, dtypes: Mapping[str, torch.dtype | None]) -> None:
+def check_device_supports(device: DeviceInfo, dtypes: Iterable[torch.dtype | None]) -> None:
     """Require an architecture that has instructions for each operand's type."""
-    for dtype in dtypes.values():
+    for dtype in filter(None, dtypes):
         major, minor = _OLDEST_FOR.get(dtype, _OLDEST)
         if device.capability < (major, minor):
             raise UnsupportedDeviceError(

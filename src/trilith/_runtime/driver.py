@@ -1,6 +1,7 @@
 """The calls into the CUDA driver. Only a process that uses a GPU imports this."""
 
 import contextlib
+import functools
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,8 +25,9 @@ class Allocation(NamedTuple):
 class LoadedImage:
     """A kernel in one device's memory. The driver loads it into each context that launches it."""
 
-    def __init__(self, image: bytes, entry: str, device: int, shared_bytes: int) -> None:
-        self._entry, self._device = entry, device
+    def __init__(self, image: bytes, entry: str, device: int, shared_bytes: int, starts_early: bool = False) -> None:
+        """A kernel that itself waits for earlier work `starts_early`, which hides the latency of its launch."""
+        self._entry, self._device, self._starts_early = entry, device, starts_early
         self._image = image  # the driver may read it again for a later context
         with context_of(device):
             self._library = self._checked(driver.cuLibraryLoadData(image, [], [], 0, [], [], 0))
@@ -37,12 +39,12 @@ class LoadedImage:
     def start(self, blocks: int, threads: int, shared_bytes: int, parameters: int) -> None:
         """Queue the kernel on PyTorch's current stream. `parameters` is the address of a list of their addresses."""
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        arguments = self._function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, 0
+        shape = _launch_shape(blocks, threads, shared_bytes, stream, self._starts_early)
         if _is_current(self._device):
-            self._checked(driver.cuLaunchKernel(*arguments))
+            self._checked(driver.cuLaunchKernelEx(shape, self._function, parameters, 0))
         else:
             with context_of(self._device):
-                self._checked(driver.cuLaunchKernel(*arguments))
+                self._checked(driver.cuLaunchKernelEx(shape, self._function, parameters, 0))
 
     def unload(self) -> None:
         """Wait for the device, then free the kernel."""
@@ -81,6 +83,20 @@ def allocation_at(address: int) -> Allocation | None:
         return None
     _, device, start, size = map(int, values)
     return Allocation(device, start + size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _launch_shape(blocks: int, threads: int, shared_bytes: int, stream: int, starts_early: bool) -> Any:
+    shape = driver.CUlaunchConfig()
+    shape.gridDimX, shape.gridDimY, shape.gridDimZ = blocks, 1, 1
+    shape.blockDimX, shape.blockDimY, shape.blockDimZ = threads, 1, 1
+    shape.sharedMemBytes, shape.hStream = shared_bytes, driver.CUstream(stream)
+    if starts_early:
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        shape.attrs, shape.numAttrs = [early], 1
+    return shape
 
 
 def _is_current(device: int) -> bool:

@@ -5,9 +5,22 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from torch import Tensor
 
 _MAX_OVERLAP_WORK = 100_000
+
+
+def broadcast_shapes(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
+    """The shape that both broadcast to, if there is one. PyTorch's own takes as long as a launch."""
+    longer, shorter = (first, second) if len(first) >= len(second) else (second, first)
+    result = list(longer)
+    for axis, size in enumerate(shorter, len(longer) - len(shorter)):
+        if result[axis] == 1:
+            result[axis] = size
+        elif size != 1 and size != result[axis]:
+            return None
+    return tuple(result)
 
 
 def batch_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
@@ -32,6 +45,19 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     if one.data_ptr() + one.nbytes() <= other.data_ptr() or other.data_ptr() + other.nbytes() <= one.data_ptr():
         return False
     return _share_addresses(_addresses_of(first), _addresses_of(second))
+
+
+def overlapping_pair(tensors: Sequence[Tensor], written: int) -> tuple[int, int] | None:
+    """The indices of one of the first `written` tensors and another that it overlaps, if there are such."""
+    bounds = [(*byte_bounds(_addresses_of(tensor)), index) for index, tensor in enumerate(tensors) if tensor.numel()]
+    open_ranges: list[tuple[int, int]] = []
+    for start, end, index in sorted(bounds):
+        open_ranges = [(other_end, other) for other_end, other in open_ranges if other_end > start]
+        for _, other in open_ranges:
+            if min(index, other) < written and overlap(tensors[index], tensors[other]):
+                return min(index, other), max(index, other)
+        open_ranges.append((end, index))
+    return None
 
 
 def overlaps_itself(tensor: Tensor) -> bool:

@@ -27,7 +27,7 @@ class Operator:
 
     name: str
     schema: str
-    """PyTorch's notation, which also says what is written: `Tensor(a!)`. Other tensors are only read."""
+    """PyTorch's notation. Tensors are only read, the first argument is one, and a float may stand for another."""
     compute: Callable[..., Any]
     """Runs on plain tensors."""
     allocate: Callable[..., Any]
@@ -35,7 +35,7 @@ class Operator:
     batch_rule: Callable[..., Any]
     """As `torch.library.register_vmap` takes it."""
     derivatives: type[torch.autograd.Function] | None
-    """Wraps `torch.ops.trilith.<name>`; `register_autograd` would make forward derivatives zero. None for integers."""
+    """Wraps `torch.ops.trilith.<name>`; `register_autograd` would make forward derivatives zero."""
     fill: Callable[..., None] | None = None
     """As `compute`, but into plain tensors, which it takes before the schema's arguments."""
     is_a_check: bool = False
@@ -53,6 +53,9 @@ class Operator:
 
     def dispatch(self, *arguments: Any) -> Any:
         """Run the operator where autograd, transforms, modes and tensor subclasses can see it."""
+        arguments = tuple(
+            _as_tensor(x, arguments[0]) if isinstance(x, (float, torch.SymFloat)) else x for x in arguments
+        )
         transforms = [interpreter.key() for interpreter in get_interpreter_stack() or ()]
         if transforms.count(TransformType.Jvp) > 1:
             # PyTorch does not differentiate a Function's jvp forward again: the result would be zero.
@@ -65,7 +68,11 @@ class Operator:
 
     def _autograd_kernel(self, *arguments: Any) -> Any:
         tensors = (argument for argument in arguments if isinstance(argument, Tensor))
-        if self.derivatives and any(map(_wants_derivative, tensors)):
+        if any(map(_wants_derivative, tensors)):
+            if self.derivatives is None:
+                raise UnsupportedArgumentError(
+                    "a derivative is wanted, but this function has none; call it under torch.no_grad(), or detach"
+                )
             return self.derivatives.apply(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return getattr(torch.ops.trilith, self.name)(*arguments)
@@ -86,6 +93,29 @@ def declare(operator: Operator) -> Operator:
     torch.library.register_fake(full_name, operator.allocate, lib=_library)
     torch.library.register_vmap(full_name, operator.batch_rule, lib=_library)
     return operator
+
+
+def broadcasting_rule(name: str) -> Callable[..., tuple[Tensor, int]]:
+    """The batch rule of an operator whose tensors all broadcast against each other from the right."""
+
+    def rule(_: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
+        tensors = [(x, dim) for x, dim in zip(arguments, in_dims, strict=True) if isinstance(x, Tensor)]
+        rank = max(x.ndim - (dim is not None) for x, dim in tensors)
+        size = next(x.shape[dim] for x, dim in tensors if dim is not None)
+
+        def with_batch_first(x: Any, dim: int | None) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            x = x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
+            return x[(slice(None), *[None] * (rank + 1 - x.ndim))]
+
+        return getattr(torch.ops.trilith, name)(*map(with_batch_first, arguments, in_dims)), 0
+
+    return rule
+
+
+def _as_tensor(number: Any, beside: Tensor) -> Tensor:
+    return torch.full((), number, dtype=torch.float64, device=beside.device)
 
 
 def _wants_derivative(tensor: Tensor) -> bool:

@@ -33,36 +33,41 @@ def as_output(name: str, value: Array, shape: Sequence[int], dtype: torch.dtype,
     return Output(name, out, shape)
 
 
-def run_into(
-    outputs: Sequence[Output],
-    operator: Operator,
-    arguments: Sequence[Any],
-    *,
-    apart_from: Mapping[str, Any],
-    may_replace: Mapping[str, Any],
-) -> None:
-    """Run an operator, with `outputs` for its results.
+def check_apart(outputs: Sequence[Output], inputs: Mapping[str, Any], may_replace: Mapping[str, Any]) -> None:
+    """Require that no output overlaps another or an input, except by being exactly one of `may_replace`.
 
-    No output may overlap an input that the two mappings name, except by being exactly one of `may_replace`.
+    Inputs that are no tensors are passed over. So is all this under a compiler or a transform, which compute apart.
     """
-    tensors = [output.tensor for output in outputs]
-    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (*tensors, *arguments)):
+    tensors = [x for x in (*inputs.values(), *may_replace.values()) if isinstance(x, Tensor)]
+    tensors += [output.tensor for output in outputs]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise ArgumentError(f"a derivative is wanted, but a call that writes to {outputs[0].name} has none")
-    if is_plain_call(*tensors, *arguments):
-        taken = dict(apart_from)
+    if is_plain_call(*tensors):
+        taken = dict(inputs)
         for output in outputs:
-            inputs = {name: x for name, x in may_replace.items() if isinstance(x, Tensor)}
-            _check_memory(output, taken | {name: x for name, x in inputs.items() if not same_view(output.tensor, x)})
+            others = {name: x for name, x in may_replace.items() if x is not None and not same_view(output.tensor, x)}
+            _check_memory(output, taken | others)
             taken[output.name] = output.tensor
-        if operator.fill and all(output.tensor.shape == output.shape for output in outputs):
-            torch.autograd.graph.increment_version(tensors)
-            operator.fill(*tensors, *arguments)
-            return
-    results = operator(*arguments)
-    for out, result in zip(tensors, results if len(tensors) > 1 else [results], strict=True):
-        if out.shape != result.shape:
-            out.resize_(result.numel()).as_strided_(result.shape, result.stride())
-        out.copy_(result)
+
+
+def run_into(outputs: Sequence[Output], operator: Operator, *arguments: Any) -> None:
+    """Run an operator, with checked `outputs` for its results."""
+    tensors = [output.tensor for output in outputs]
+    have_their_shapes = all(output.tensor.shape == output.shape for output in outputs)
+    if operator.fill and have_their_shapes and is_plain_call(*tensors, *arguments):
+        torch.autograd.graph.increment_version(tensors)
+        operator.fill(*tensors, *arguments)
+    else:
+        results = operator(*arguments)
+        for output, result in zip(outputs, results if len(outputs) > 1 else [results], strict=True):
+            copy_into(output, result)
+
+
+def copy_into(output: Output, result: Tensor) -> None:
+    """An empty output first takes the result's shape and strides."""
+    if output.tensor.shape != result.shape:
+        output.tensor.resize_(result.numel()).as_strided_(result.shape, result.stride())
+    output.tensor.copy_(result)
 
 
 def _check_memory(output: Output, others: Mapping[str, Any]) -> None:

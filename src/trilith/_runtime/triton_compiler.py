@@ -11,12 +11,10 @@ from triton.compiler import ASTSource
 
 from trilith._runtime.device import DeviceInfo
 from trilith._runtime.errors import CompileError
-from trilith._runtime.triton_kernel import ALIGNMENT, Fixed, TritonKernel, Typed, leaves, map_leaves
+from trilith._runtime.triton_kernel import Fixed, TritonKernel, Typed, leaves, map_leaves
 
 SCRATCH_POINTERS = 2
 """Triton adds these after a kernel's own parameters. Ours leave them null."""
-
-_PARAMETERS_OF_A_TILE_MAP = 5  # the map, two sizes and two strides
 
 
 class TritonImage(NamedTuple):
@@ -29,6 +27,7 @@ class TritonImage(NamedTuple):
     shared_bytes: int
     tile_maps: list[dict[str, Any]]
     """How each `TileMap` is to be encoded, in the arguments' order."""
+    waits_for_earlier_work: bool
 
 
 def compile_for(kernel: TritonKernel, device: DeviceInfo) -> TritonImage:
@@ -45,7 +44,8 @@ def compile_for(kernel: TritonKernel, device: DeviceInfo) -> TritonImage:
     if len(re.findall(rf"^\s*\.param .*\b{about.name}_param_\d+", ptx, re.MULTILINE)) != _parameter_count(kernel):
         raise CompileError(f"Triton {triton.__version__} passes parameters in a way that Trilith does not know")
     tile_maps = getattr(about, "tensordesc_meta", None) or []
-    return TritonImage(about.name, compiled.asm["cubin"], ptx, 32 * about.num_warps, about.shared, tile_maps)
+    waits = "griddepcontrol.wait" in ptx
+    return TritonImage(about.name, compiled.asm["cubin"], ptx, 32 * about.num_warps, about.shared, tile_maps, waits)
 
 
 def _source_of(kernel: TritonKernel) -> ASTSource:
@@ -53,8 +53,8 @@ def _source_of(kernel: TritonKernel) -> ASTSource:
     types = map_leaves(lambda leaf: leaf.name if isinstance(leaf, Typed) else "constexpr", signature)
     known = dict(leaves(signature))
     constants = {path: leaf.value for path, leaf in known.items() if isinstance(leaf, Fixed)}
-    aligned = (path for path, leaf in known.items() if isinstance(leaf, Typed) and leaf.is_aligned)
-    hints = {path: [["tt.divisibility", ALIGNMENT]] for path in aligned}
+    multiples = {path: leaf.multiple_of for path, leaf in known.items() if isinstance(leaf, Typed)}
+    hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items() if multiple > 1}
     return ASTSource(kernel.function, dict(zip(kernel.function.arg_names, types, strict=True)), constants, hints)
 
 
@@ -75,5 +75,4 @@ def _record_type(fields: tuple[str, ...]) -> Any:
 
 
 def _parameter_count(kernel: TritonKernel) -> int:
-    types = [leaf.name for _, leaf in leaves(kernel.signature) if isinstance(leaf, Typed)]
-    return SCRATCH_POINTERS + sum(_PARAMETERS_OF_A_TILE_MAP if "tensordesc" in name else 1 for name in types)
+    return SCRATCH_POINTERS + sum(leaf.parameters for _, leaf in leaves(kernel.signature) if isinstance(leaf, Typed))

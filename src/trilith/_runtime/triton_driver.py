@@ -23,9 +23,9 @@ class LoadedTritonKernel(LoadedImage):
     def __init__(self, image: TritonImage, device: int, *, portable: bool) -> None:
         """With `portable` the driver finishes the PTX, so that it also runs on a newer GPU."""
         code = image.ptx.encode() + b"\0" if portable else image.cubin
-        super().__init__(code, image.entry, device, image.shared_bytes)
+        super().__init__(code, image.entry, device, image.shared_bytes, image.waits_for_earlier_work)
         self._threads, self._shared_bytes = image.threads, image.shared_bytes
-        self._boxes = [(*about["block_size"], about["swizzle"]) for about in image.tile_maps]
+        self._boxes = [(tuple(about["block_size"]), about["swizzle"]) for about in image.tile_maps]
 
     def launch(self, launch: TritonLaunch, values: Mapping[str, Any]) -> None:
         """Queue the kernel. Each parameter gets 64 bits, of which the driver reads as many as it needs."""
@@ -45,17 +45,17 @@ class LoadedTritonKernel(LoadedImage):
 
 
 @functools.lru_cache(maxsize=4096)  # PyTorch's allocator keeps returning the same addresses
-def _encoded(tiles: TileMap, base: int, device: int, box_rows: int, box_columns: int, swizzle: int) -> Any:
+def _encoded(tiles: TileMap, base: int, device: int, box: tuple[int, ...], swizzle: int) -> Any:
     element_bytes = tiles.data.dtype.itemsize
     with context_of(device):
         status, encoded = driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENT_TYPES[element_bytes]}"),
-            2,
+            len(box),
             base + tiles.data.offset,
             [driver.cuuint64_t(size) for size in reversed(tiles.shape)],
-            [driver.cuuint64_t(tiles.row_stride * element_bytes)],
-            [driver.cuuint32_t(box_columns), driver.cuuint32_t(box_rows)],
-            [driver.cuuint32_t(1)] * 2,
+            [driver.cuuint64_t(stride * element_bytes) for stride in reversed(tiles.strides[:-1])],
+            [driver.cuuint32_t(side) for side in reversed(box)],
+            [driver.cuuint32_t(1)] * len(box),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle(swizzle),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -3,8 +3,8 @@
 A launch's arguments are a tree of named tuples, made once for each shape of problem. Its leaves are:
 
     Pointer, Number, TileMap    filled in at each launch, from values given by name
-    Count                       an integer of which the compiler learns only what the record says
-    an int                      one of which it learns whether it is 1 or a multiple of 16
+    Count                       an integer whose value the compiler never learns
+    an int                      one of which it learns whether it is 1, or a whole number of vectors
     Fixed, None, a str, a bool  a constant of the compilation
 
 So a call costs the host no more than writing a few addresses.
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 ALIGNMENT = 16
-"""Of addresses in bytes, and of integers: the one multiple that Triton makes use of."""
+"""The bytes in a vector: the most that one load can take."""
 
 TYPE_NAMES = {
     torch.float64: "fp64",
@@ -49,14 +49,14 @@ class Number:
     name: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TileMap:
-    """What the copy engine (TMA) needs to read tiles of a row-major matrix, with zeros beyond its edges."""
+    """What the copy engine (TMA) needs to read tiles of an array, with zeros beyond its edges. The last stride is 1."""
 
     data: Pointer
-    shape: tuple[int, int]
-    row_stride: int
-    tile: tuple[int, int]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    tile: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ class Count:
     """An integer whose changes should not cause compilations."""
 
     value: int
-    is_aligned: bool = False
+    counts_vectors: bool = False
+    """Whether it pays to tell the compiler that this is a whole number of vectors, if it is."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ class Typed:
     """What the compiler knows of a parameter, in Triton's notation."""
 
     name: str
-    is_aligned: bool = False
+    multiple_of: int = 1
+    parameters: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,15 +108,17 @@ class TritonLaunch(NamedTuple):
 
 def triton_launch(function: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1) -> TritonLaunch:
     """Work out all that the launches of a `triton.jit` function with these arguments have in common."""
+    element_sizes = {leaf.dtype.itemsize for _, leaf in leaves(arguments) if isinstance(leaf, Pointer)}
+    known_of = functools.partial(_known_of, vectors=[ALIGNMENT // size for size in element_sizes])
     parameters: list[int] = []
     blanks = []
     for _, leaf in leaves(arguments):
         if isinstance(leaf, (Pointer, Number, TileMap)):
             blanks.append((len(parameters), leaf))
-            parameters += [0, *leaf.shape, leaf.row_stride, 1] if isinstance(leaf, TileMap) else [0]
-        elif isinstance(_known_of(leaf), Typed):
+            parameters += [0, *leaf.shape, *leaf.strides] if isinstance(leaf, TileMap) else [0]
+        elif isinstance(known_of(leaf), Typed):
             parameters.append(leaf.value if isinstance(leaf, Count) else leaf)
-    kernel = _kernel(function, map_leaves(_known_of, arguments), warps, stages)
+    kernel = _kernel(function, map_leaves(known_of, arguments), warps, stages)
     return TritonLaunch(kernel, programs, arguments, tuple(parameters), tuple(blanks))
 
 
@@ -137,25 +141,29 @@ def map_leaves(convert: Callable[[Any], Any], tree: Any) -> Any:
 _kernel = functools.cache(TritonKernel)
 
 
-def _known_of(leaf: Any) -> Typed | Fixed:
+def _known_of(leaf: Any, vectors: list[int]) -> Typed | Fixed:
+    """`vectors` has the length of a vector in each of the kernel's types."""
     match leaf:
         case Pointer():
-            return Typed(f"*{TYPE_NAMES[leaf.dtype]}", leaf.is_aligned and leaf.offset % ALIGNMENT == 0)
+            is_aligned = leaf.is_aligned and leaf.offset % ALIGNMENT == 0
+            return Typed(f"*{TYPE_NAMES[leaf.dtype]}", ALIGNMENT if is_aligned else 1)
         case Number():
             return Typed("fp64")
         case TileMap():
-            return Typed(f"tensordesc<{TYPE_NAMES[leaf.data.dtype]}{list(leaf.tile)}>")
+            name = f"tensordesc<{TYPE_NAMES[leaf.data.dtype]}{list(leaf.tile)}>"
+            return Typed(name, parameters=1 + 2 * len(leaf.tile))
         case Count():
-            return Typed(_integer_type(leaf.value), leaf.is_aligned)
+            return _integer(leaf.value, vectors if leaf.counts_vectors else [])
         case None | str() | bool() | 1:
             return Fixed(leaf)
         case int():
-            return Typed(_integer_type(leaf), leaf % ALIGNMENT == 0)
+            return _integer(leaf, vectors)
         case Fixed():
             return leaf
     raise TypeError(f"{leaf!r} cannot be a kernel's argument")
 
 
-def _integer_type(value: int) -> str:
-    """With room to round up or double a 32-bit value."""
-    return "i32" if value < 1 << 29 else "i64"
+def _integer(value: int, vectors: list[int]) -> Typed:
+    """A 32-bit value has room to be rounded up or doubled."""
+    multiple_of = max((length for length in vectors if value % length == 0), default=1)
+    return Typed("i32" if value < 1 << 29 else "i64", multiple_of)

@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra import cuda
 from triton.runtime import JITFunction, interpreter
 
 from trilith._runtime.triton_kernel import ALIGNMENT, TYPE_NAMES, Count, Fixed, Number, Pointer, TileMap, map_leaves
@@ -23,6 +24,9 @@ def interpret(launch, values, seed):
             stack.callback(interpreter._patch_lang(language_user).restore)
         stack.enter_context(mock.patch.object(JITFunction, "__call__", call_inline))
         stack.enter_context(np.errstate(all="ignore"))
+        for ignored in ("gdc_wait", "gdc_launch_dependents"):
+            stack.enter_context(mock.patch.object(cuda, ignored))
+        stack.enter_context(mock.patch.object(tl, "inline_asm_elementwise"))  # only ever a prefetch
         for name, mended in MENDED.items():
             stack.enter_context(mock.patch.object(BUILDER, name, mended))
         arguments = map_leaves(lambda leaf: value_of(leaf, values), launch.arguments)
@@ -46,10 +50,9 @@ def value_of(leaf, values):
         case Number():
             return scalar(values[leaf.name], np.float64, tl.float64)
         case TileMap():
-            sizes, strides = map_leaves(interpreter._implicit_cvt, (leaf.shape, (leaf.row_stride, 1)))
-            return tl.make_tensor_descriptor(value_of(leaf.data, values), sizes, (strides[0], 1), leaf.tile)
+            sizes, strides = map_leaves(interpreter._implicit_cvt, (leaf.shape, leaf.strides[:-1]))
+            return tl.make_tensor_descriptor(value_of(leaf.data, values), sizes, (*strides, 1), leaf.tile)
         case Count():
-            assert not leaf.is_aligned or leaf.value % ALIGNMENT == 0
             return interpreter._implicit_cvt(leaf.value)
         case Fixed():
             return leaf.value
@@ -79,7 +82,9 @@ def convert(source, target, _rounding=None):
 
 def dot(a, b, total, *_precision):
     sums = as_torch(total)
-    return interpreter.TensorHandle((sums + as_torch(a).to(sums.dtype) @ as_torch(b).to(sums.dtype)).numpy(), total.dtype)
+    return interpreter.TensorHandle(
+        (sums + as_torch(a).to(sums.dtype) @ as_torch(b).to(sums.dtype)).numpy(), total.dtype
+    )
 
 
 MENDED = {"create_fp_to_fp": convert, "create_fp_ext": convert, "create_fp_trunc": convert, "create_dot": dot}

@@ -53,7 +53,7 @@ def finish(
     triangle: tl.constexpr,
 ) -> None:
     """Apply the epilogue and store. `columns` counts the product's."""
-    values = _times(_times(_times(values, epilogue.alpha, place), epilogue.row_scale, place), epilogue.column_scale, place)
+    values = times(times(times(values, epilogue.alpha, place), epilogue.row_scale, place), epilogue.column_scale, place)
     if epilogue.bias.data is not None:
         values += load(epilogue.bias, place).to(values.dtype)
     if epilogue.is_gated:
@@ -62,7 +62,7 @@ def finish(
         place = Place(place.member, place.batch, place.rows, span(first_column // 2, values.shape[1], columns // 2))
     else:
         values = _activated(values, epilogue.activation)
-    values = plus_addend(_times(values, epilogue.gate, place), epilogue, place)
+    values = plus_addend(times(values, epilogue.gate, place), epilogue, place)
     if epilogue.out_scale.data is not None:
         values /= load(epilogue.out_scale, place).to(values.dtype)
     store(out, place, values, triangle)
@@ -73,7 +73,7 @@ def plus_addend(values: tl.tensor, epilogue: Epilogue, place: Place) -> tl.tenso
     """`values`, which alpha has multiplied, plus beta times the addend; by BLAS's rules for zeros."""
     addend = tl.zeros((), values.dtype)
     if epilogue.addend.data is not None:
-        addend = _times(load(epilogue.addend, place).to(values.dtype), epilogue.beta, place)
+        addend = times(load(epilogue.addend, place).to(values.dtype), epilogue.beta, place)
         if epilogue.beta.data is not None:
             addend = tl.where(load(epilogue.beta, place) == 0, 0, addend)
         values += addend
@@ -83,7 +83,8 @@ def plus_addend(values: tl.tensor, epilogue: Epilogue, place: Place) -> tl.tenso
 
 
 @triton.jit
-def _times(values: tl.tensor, factor: Matrices, place: Place) -> tl.tensor:
+def times(values: tl.tensor, factor: Matrices, place: Place) -> tl.tensor:
+    """Multiply by a term, unless it is absent."""
     if factor.data is not None:
         values *= load(factor, place).to(values.dtype)
     return values

@@ -22,6 +22,8 @@ class Matrices(NamedTuple):
     """A tile map, if the copy engine can read the matrix as it is."""
     by_columns: Any = None
     """The same for its transpose."""
+    by_pairs: Any = None
+    """The same for rows that come in turn from its two halves."""
 
 
 ABSENT = Matrices(None)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from trilith._gemm.kernels.matrices import Place, Span, addresses, load, span, start_of, tile_place
+from trilith._gemm.kernels.stream import await_earlier_work
 
 SIDE = tl.constexpr(64)
 """Of the tiles that these kernels work on. Planes are padded with zeros to a multiple of it."""
@@ -46,8 +47,9 @@ class Planes(NamedTuple):
 
 
 @triton.jit
-def measure_kernel(planes: Planes) -> None:
+def measure_kernel(planes: Planes, starts_early: tl.constexpr) -> None:
     """Raise the peaks, which start at zero."""
+    await_earlier_work(starts_early)
     tile = tl.program_id(0)
     if tile < planes.a.tiles:
         _measure(planes.a, tile, planes.depth)
@@ -56,8 +58,9 @@ def measure_kernel(planes: Planes) -> None:
 
 
 @triton.jit
-def pack_kernel(planes: Planes, batch: tl.tuple) -> None:
+def pack_kernel(planes: Planes, batch: tl.tuple, starts_early: tl.constexpr) -> None:
     """Write the verdicts and the planes. It goes backwards, to start with what is still in the cache."""
+    await_earlier_work(starts_early)
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     if tile < planes.a.tiles:
         _pack(planes.a, tile, planes)
@@ -71,9 +74,10 @@ def pack_kernel(planes: Planes, batch: tl.tuple) -> None:
 def unscaled(total: tl.tensor, planes: Planes, place: Place) -> tl.tensor:
     """A product of planes, as the product of the operands. One factor could leave the range, so there are two."""
     transposed = Place(place.member, place.batch, place.columns, place.rows)
-    exponent = -_scale_exponent(planes.a, place) - _scale_exponent(planes.b, transposed).T
-    half = exponent >> 1
-    return total * _power_of_two(half) * _power_of_two(exponent - half)
+    rows, columns = -_scale_exponent(planes.a, place), -_scale_exponent(planes.b, transposed).T
+    row_half, column_half = rows >> 1, columns >> 1
+    total *= _power_of_two(row_half) * _power_of_two(column_half)
+    return total * (_power_of_two(rows - row_half) * _power_of_two(columns - column_half))
 
 
 @triton.jit

@@ -6,15 +6,14 @@ import triton
 import triton.language as tl
 
 from trilith._gemm.kernels.epilogue import column_span, finish
-from trilith._gemm.kernels.matrices import Place, in_triangle, span
+from trilith._gemm.kernels.matrices import Place, Span, addresses, in_triangle, span
 from trilith._gemm.kernels.planes import Planes, unscaled
+from trilith._gemm.kernels.stream import await_earlier_work, prefetch
 from trilith._gemm.kernels.sums import Tile, sum_directly, sum_planes
 
-SLICE_ROWS = tl.constexpr(4)
-"""Of a tile, that one program of `gather_kernel` takes."""
-
-_PARTS_AT_ONCE = tl.constexpr(8)
 _BAND_TILES = tl.constexpr(8)
+_LINE_BITS = tl.constexpr(1024)
+_PREFETCHED_LINES = tl.constexpr(1024)
 _EXACT_STEP = tl.constexpr(16)
 
 
@@ -49,11 +48,17 @@ class Schedule(NamedTuple):
     """If the depth is split: room for a tile of each task."""
     overlaps_tiles: Any
     """A program loads its next tile while it stores the last."""
+    shifts_last_rows: Any
+    """The last tile moves up to end at the last row, since the copy engine is slow beyond an edge."""
+    prefetches_b: Any
 
 
 @triton.jit
-def product_kernel(problem: Problem, schedule: Schedule, planes: Planes) -> None:
-    """Each program takes every so-manyth task, and most take only one."""
+def product_kernel(problem: Problem, schedule: Schedule, planes: Planes, starts_early: tl.constexpr) -> None:
+    """A program takes one task; or, with fewer programs than tasks, several in turn."""
+    if schedule.prefetches_b:
+        _prefetch_b(problem, schedule)
+    await_earlier_work(starts_early)
     for task in tl.range(tl.program_id(0), schedule.tasks, tl.num_programs(0), flatten=schedule.overlaps_tiles):
         tile = _tile_for(task, problem, schedule)
         if problem.out_triangle is None or _reaches(tile, schedule, problem.out_triangle):
@@ -67,20 +72,31 @@ def product_kernel(problem: Problem, schedule: Schedule, planes: Planes) -> None
 
 
 @triton.jit
-def gather_kernel(problem: Problem, schedule: Schedule) -> None:
+def gather_kernel(problem: Problem, schedule: Schedule, slice_rows: tl.constexpr, starts_early: tl.constexpr) -> None:
     """Add up the parts of a few rows of a tile, always in the same order."""
-    slices = schedule.tile_rows // SLICE_ROWS
-    first_task, first_row = tl.program_id(0) // slices * schedule.parts, tl.program_id(0) % slices * SLICE_ROWS
+    slices = schedule.tile_rows // slice_rows
+    first_task, first_row = tl.program_id(0) // slices * schedule.parts, tl.program_id(0) % slices * slice_rows
     tile = _tile_for(first_task, problem, schedule)
+    await_earlier_work(starts_early)
     if problem.out_triangle is None or _reaches(tile, schedule, problem.out_triangle):
-        at = _partial_sums(schedule, first_task, first_row + tl.arange(0, SLICE_ROWS))[None, :, :]
-        totals = tl.zeros((_PARTS_AT_ONCE, SLICE_ROWS, schedule.tile_columns), at.dtype.element_ty)
-        for first_part in range(0, schedule.parts, _PARTS_AT_ONCE):
-            parts = (first_part + tl.arange(0, _PARTS_AT_ONCE))[:, None, None]
-            totals += tl.load(at + parts * (schedule.tile_rows * schedule.tile_columns), parts < schedule.parts, 0)
-        rows = span(tile.first_row + first_row, SLICE_ROWS, problem.rows)
+        rows_in_tile = first_row + tl.arange(0, slice_rows)
+        total = tl.load(_partial_sums(schedule, first_task, rows_in_tile))
+        for part in tl.range(1, schedule.parts, num_stages=4):
+            total += tl.load(_partial_sums(schedule, first_task + part, rows_in_tile))
+        rows = _owned_rows(tile.first_row + first_row, slice_rows, tile.first_owned_row, problem, schedule)
         place = Place(tile.place.member, problem.batch, rows, tile.place.columns)
-        _finish(tl.sum(totals, 0), problem, place, tile.first_column, problem.out_triangle)
+        _finish(total, problem, place, tile.first_column, problem.out_triangle)
+
+
+@triton.jit
+def _prefetch_b(problem: Problem, schedule: Schedule) -> None:
+    """A thin product waits for its weights. They can be on their way to L2 even before earlier work is done."""
+    tile = _tile_for(tl.program_id(0), problem, schedule)
+    line_entries: tl.constexpr = _LINE_BITS // problem.b.data.dtype.element_ty.primitive_bitwidth
+    depths = tile.first_depth + tl.arange(0, _PREFETCHED_LINES // schedule.tile_columns) * line_entries
+    lines = Span(depths, depths < tl.minimum(tile.end_depth, problem.depth))
+    at, inside = addresses(problem.b, Place(tile.place.member, problem.batch, tile.place.columns, lines))
+    prefetch(at, inside)
 
 
 @triton.jit
@@ -120,11 +136,25 @@ def _tile_for(task: tl.tensor, problem: Problem, schedule: Schedule) -> Tile:
     if problem.a_triangle == "lower":
         row = down - 1 - row  # the longest sums first
 
-    first_row, first_column = row * schedule.tile_rows, column * schedule.tile_columns
-    rows = span(first_row, schedule.tile_rows, problem.rows)
+    first_owned_row, first_column = row * schedule.tile_rows, column * schedule.tile_columns
+    first_row = first_owned_row
+    if schedule.shifts_last_rows:
+        first_row = tl.minimum(first_row, problem.rows - schedule.tile_rows)
+    rows = _owned_rows(first_row, schedule.tile_rows, first_owned_row, problem, schedule)
     columns = column_span(first_column, schedule.tile_columns, problem.columns, problem.epilogue.is_gated)
     first_depth, end_depth = _depth_range(first_row, part, problem, schedule)
-    return Tile(Place(member, problem.batch, rows, columns), first_row, first_column, first_depth, end_depth)
+    place = Place(member, problem.batch, rows, columns)
+    return Tile(place, first_row, first_owned_row, first_column, first_depth, end_depth)
+
+
+@triton.jit
+def _owned_rows(
+    first: tl.tensor, count: tl.constexpr, first_owned: tl.tensor, problem: Problem, schedule: Schedule
+) -> Span:
+    rows = span(first, count, problem.rows)
+    if schedule.shifts_last_rows:
+        rows = Span(rows.indices, rows.indices >= first_owned)
+    return rows
 
 
 @triton.jit

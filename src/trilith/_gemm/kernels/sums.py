@@ -15,23 +15,29 @@ class Tile(NamedTuple):
 
     place: Any
     first_row: Any
+    first_owned_row: Any
+    """Rows before this belong to the tile above."""
     first_column: Any
     first_depth: Any
     end_depth: Any
 
 
 @triton.jit
-def sum_directly(a: Matrices, b: Matrices, tile: Tile, depth: tl.tensor, step: tl.constexpr, way: tl.constexpr) -> tl.tensor:
-    """The operands as they are. `way` is one of plan.py's; a `depth` of None says that no step passes the end."""
+def sum_directly(
+    a: Matrices, b: Matrices, tile: Tile, depth: tl.tensor, step: tl.constexpr, way: tl.constexpr
+) -> tl.tensor:
+    """The operands as they are. `way` is one of `way_of`'s; a `depth` of None says that no step passes the end."""
     total = _zeros(tile.place, tl.float64 if way == "float64" else tl.float32)
     for first in range(tile.first_depth, tile.end_depth, step):
         left = _load_step(a, tile.place, tile.place.rows, tile.first_row, first, step, depth)
         right = _load_step(b, tile.place, tile.place.columns, tile.first_column, first, step, depth).T
         if way == "float64":
-            total = tl.dot(_widened(left), _widened(right), total, input_precision="ieee", out_dtype=tl.float64)
+            total = tl.dot(
+                left.to(tl.float64), right.to(tl.float64), total, input_precision="ieee", out_dtype=tl.float64
+            )
         elif way == "float32":
             # Each step is summed apart, so that rounding errors grow more slowly with the depth.
-            total = tl.fma(tl.dot(left, right, input_precision="ieee"), 1.0, total)
+            total = _plus(total, tl.dot(left, right, input_precision="ieee"))
         elif way == "precise fp8":
             total = tl.dot(left, right, total, max_num_imprecise_acc=min(step, _FP8_PRECISE_DEPTH))
         else:
@@ -44,14 +50,18 @@ def sum_planes(a: Matrices, b: Matrices, tile: Tile, low: tl.tensor, step: tl.co
     """Three products of FP16 planes, where each low plane lies `low` entries after its high one."""
     place = tile.place
     total = _zeros(place, tl.float32)
+    small = total
     for first in range(tile.first_depth, tile.end_depth, step):
         a_high = _load_step(a, place, place.rows, tile.first_row, first, step, None)
         b_low = _load_step(b, place, place.columns, tile.first_column, first + low, step, None).T
         a_low = _load_step(a, place, place.rows, tile.first_row, first + low, step, None)
         b_high = _load_step(b, place, place.columns, tile.first_column, first, step, None).T
-        # The tensor core truncates as it adds: small terms go first, and each step joins the total outside it.
-        total += tl.dot(a_high, b_high, tl.dot(a_low, b_high, tl.dot(a_high, b_low)))
-    return total
+        # The tensor core truncates as it adds, which only the small terms can bear. The large ones join
+        # the total outside it, while it works on the small ones.
+        large = tl.dot(a_high, b_high)
+        small = tl.dot(a_low, b_high, tl.dot(a_high, b_low, small))
+        total = _plus(total, large)
+    return total + small
 
 
 @triton.jit
@@ -68,6 +78,8 @@ def _load_step(
         values = operand.by_rows.load([first_line, first])
     elif operand.by_columns is not None:
         values = operand.by_columns.load([first, first_line]).T
+    elif operand.by_pairs is not None:
+        values = operand.by_pairs.load([first_line // 2, 0, first]).reshape(lines.indices.shape[0], step)
     elif depth is None:
         whole_step = Span(first + tl.arange(0, step), tl.full((step,), True, tl.int1))
         values = load(operand, Place(place.member, place.batch, lines, whole_step))
@@ -77,8 +89,9 @@ def _load_step(
 
 
 @triton.jit
-def _widened(values: tl.tensor) -> tl.tensor:
-    return values.to(tl.float64)
+def _plus(total: tl.tensor, product: tl.tensor) -> tl.tensor:
+    """Triton would fold a plain sum into the product's own accumulation."""
+    return tl.fma(product, 1.0, total)
 
 
 @triton.jit

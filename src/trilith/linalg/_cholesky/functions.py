@@ -8,7 +8,7 @@ from torch import Tensor
 from trilith._runtime import operands
 from trilith._runtime.errors import ArgumentTypeError
 from trilith._runtime.operands import Array, Precision
-from trilith._runtime.outputs import as_output, run_into
+from trilith._runtime.outputs import as_output, check_apart, run_into
 from trilith.linalg._cholesky.failure import RAISE_FIRST_FAILURE
 from trilith.linalg._cholesky.operator import CHOLESKY
 
@@ -88,5 +88,6 @@ def _checked_input(A: Array, upper: bool, precision: Precision) -> Tensor:
 
 def _factor_into(a: Tensor, upper: bool, factor: tuple[str, Array], info: tuple[str, Array]) -> CholeskyResult:
     outputs = as_output(*factor, a.shape, a.dtype, a.device), as_output(*info, a.shape[:-2], torch.int32, a.device)
-    run_into(outputs, CHOLESKY, (a, upper), apart_from={}, may_replace={"A": a})
+    check_apart(outputs, {}, may_replace={"A": a})
+    run_into(outputs, CHOLESKY, a, upper)
     return CholeskyResult(outputs[0].tensor, outputs[1].tensor)

@@ -1,0 +1,205 @@
+"""`matmul`, `linear` and `plan_gemm`: they check their arguments, and leave the rest to the operators."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trilith._gemm import checks
+from trilith._gemm.checks import Scalar
+from trilith._gemm.operators import MATMUL, PRODUCT
+from trilith._gemm.plan import TILE_SHAPES, TILE_SIDES, GemmPlan, Sizes, choose_plan
+from trilith._gemm.request import ACTIVATIONS, GATED_ACTIVATIONS, Product, Term
+from trilith._gemm.support import ALL_TYPES, FP8_TYPES, check_device_supports
+from trilith._runtime.device import Device, device_info
+from trilith._runtime.errors import ArgumentError, UnsupportedArgumentError
+from trilith._runtime.operands import Array, Precision, as_input, as_writable, check_precision
+from trilith._runtime.operators import Operator
+from trilith._runtime.outputs import as_output, check_apart, copy_into, run_into
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    *,
+    precision: Precision = "full",
+    out_dtype: torch.dtype | None = None,
+    plan: GemmPlan | None = None,
+    out: Array | None = None,
+) -> Tensor:
+    """Multiply matrices, vectors or batches of them, by the rules of `torch.matmul`.
+
+    Args:
+        a: float64, float32, bfloat16, float16 or FP8, with any strides.
+        b: Of the same type; the two FP8 types may be mixed.
+        precision: "fast" permits one FP16 product for float32, and the tensor core's own sums for FP8.
+        out_dtype: The result's type. By default the operands', and bfloat16 for FP8.
+        plan: From `plan_gemm`, in place of the automatic one.
+        out: Where to write the result.
+    """
+    a, b = checks.as_operand("a", a, 1), checks.as_operand("b", b, 1)
+    checks.check_alike("b", b, "a", a)
+    check_precision(precision)
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    shape = checks.product_shape(left.shape, right.shape, "a @ b")
+    dtype = _result_type(a, out_dtype, out)
+    arguments: Sequence[Any] = left, right, dtype, precision, checks.plan_numbers(plan, a.dtype, precision)
+    operator = MATMUL
+    if a.dtype in FP8_TYPES or dtype in FP8_TYPES:  # too coarse to differentiate
+        operator, arguments = PRODUCT, Product(*arguments)
+    added_axes = [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
+    return _run(operator, arguments, shape, added_axes, out, {"a": a, "b": b}, None)
+
+
+def linear(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    activation: str | None = None,
+    residual: Array | None = None,
+    beta: Scalar = 1,
+    residual_gate: Array | None = None,
+    x_scale: Scalar | None = None,
+    weight_scale: Scalar | None = None,
+    out_scale: Scalar | None = None,
+    precision: Precision = "full",
+    out_dtype: torch.dtype | None = None,
+    plan: GemmPlan | None = None,
+    out: Array | None = None,
+) -> Tensor:
+    """Return `beta * residual + residual_gate * activation(x_scale * weight_scale * (x @ weight.T) + bias)`.
+
+    It is one kernel, and rounds once. It is not differentiable.
+
+    Args:
+        x: Of shape (..., K), and any type that `matmul` takes.
+        weight: (N, K).
+        bias: (N,).
+        activation: "relu", "gelu_tanh" or "silu"; or "geglu" or "swiglu", for which the weight's rows are
+            [gate | up] and the result has N / 2 columns.
+        residual: Broadcasts to the result's shape.
+        beta: One number. If it is 0, NaN in the residual does not matter.
+        residual_gate: Broadcasts to the result's shape.
+        x_scale: One number, or one for each row: (..., 1).
+        weight_scale: One number, or (N,).
+        out_scale: One number, by which the result is divided. An FP8 result saturates.
+        precision: As for `matmul`.
+        out_dtype: As for `matmul`.
+        plan: As for `matmul`.
+        out: Where to write the result. It may be `residual`.
+    """
+    x, weight = checks.as_operand("x", x, 1), checks.as_operand("weight", weight, 2)
+    checks.check_alike("weight", weight, "x", x)
+    check_precision(precision)
+    columns = _columns_after(activation, x, weight)
+    device, rows = x.device, x.shape[:-1]
+    product = Product(
+        a=x[None] if x.ndim == 1 else x,
+        b=weight.mT,
+        dtype=_result_type(x, out_dtype, out),
+        precision=precision,
+        plan=checks.plan_numbers(plan, x.dtype, precision),
+        activation=activation,
+        row_scale=_as_scale("x_scale", x_scale, (*rows, 1), device),
+        column_scale=_as_scale("weight_scale", weight_scale, weight.shape[:1], device),
+        bias=checks.as_term("bias", bias, weight.shape[:1], device),
+        gate=checks.as_term("residual_gate", residual_gate, (*rows, columns), device),
+        beta=checks.as_scalar("beta", beta, device),
+        addend=checks.as_term("residual", residual, (*rows, columns), device),
+        out_scale=checks.as_scalar("out_scale", out_scale, device),
+    )
+    inputs = {"x": x, "weight": weight, "bias": product.bias, "beta": product.beta, "residual_gate": product.gate}
+    inputs |= {"x_scale": product.row_scale, "weight_scale": product.column_scale, "out_scale": product.out_scale}
+    return _run(PRODUCT, product, (*product.a.shape[:-1], columns), [-2] * (x.ndim == 1), out, inputs, product.addend)
+
+
+def plan_gemm(
+    m: int,
+    n: int,
+    k: int,
+    dtype: torch.dtype,
+    *,
+    batch: int = 1,
+    precision: Precision = "full",
+    tile: tuple[int, int, int] | str | None = None,
+    device: Device = None,
+) -> GemmPlan:
+    """Plan `batch` products of m x k by k x n, without running or timing anything.
+
+    Args:
+        m: Rows of the result.
+        n: Columns of the product.
+        k: Terms in each sum.
+        dtype: The operands' type.
+        batch: How many products.
+        precision: As for `matmul`.
+        tile: Rows, columns and depth of a tile; or its shape: "square", "tall" or "wide".
+        device: A GPU, or an architecture such as "sm_80". By default the current GPU.
+    """
+    for name, size in {"m": m, "n": n, "k": k, "batch": batch}.items():
+        if not isinstance(size, numbers.Integral) or size < 0:
+            raise ArgumentError(f"{name} is {size!r}, but an integer from 0 up is needed")
+    if dtype not in ALL_TYPES:
+        raise UnsupportedArgumentError(f"dtype is {dtype!r}, but a floating-point type from FP8 to FP64 is needed")
+    check_precision(precision)
+    description = device_info(device)
+    check_device_supports(description, [dtype])
+    return choose_plan(Sizes(*map(int, (m, n, k, batch))), dtype, precision, description, _checked_tile(tile))
+
+
+def _checked_tile(tile: Any) -> tuple[int, int, int] | str | None:
+    if isinstance(tile, (tuple, list)) and len(tile) == 3 and all(side in TILE_SIDES for side in tile):
+        return int(tile[0]), int(tile[1]), int(tile[2])
+    if tile is None or (isinstance(tile, str) and tile in TILE_SHAPES):
+        return tile
+    raise ArgumentError(f"tile is {tile!r}, but three of {TILE_SIDES}, or one of {tuple(TILE_SHAPES)}, are needed")
+
+
+def _columns_after(activation: str | None, x: Tensor, weight: Tensor) -> int:
+    if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
+        raise ArgumentError(f"weight has shape {tuple(weight.shape)}, but x needs (N, {x.shape[-1]})")
+    if activation is not None and activation not in ACTIVATIONS:
+        raise ArgumentError(f"activation is {activation!r}, but one of {', '.join(ACTIVATIONS)} is needed")
+    if activation not in GATED_ACTIVATIONS:
+        return weight.shape[0]
+    if weight.shape[0] % 2:
+        raise ArgumentError(f"weight has {weight.shape[0]} rows, but {activation} needs an even number")
+    return weight.shape[0] // 2
+
+
+def _as_scale(name: str, value: Any, shape: Sequence[int], device: torch.device) -> Term:
+    if hasattr(value, "shape") and not isinstance(value, numbers.Real) and as_input(name, value).numel() != 1:
+        return checks.as_term(name, value, shape, device)
+    return checks.as_scalar(name, value, device)
+
+
+def _result_type(operand: Tensor, out_dtype: torch.dtype | None, out: Array | None) -> torch.dtype:
+    if out_dtype is None and out is not None and operand.dtype in FP8_TYPES:
+        return checks.result_type(operand.dtype, as_writable("out", out).dtype, "out")
+    return checks.result_type(operand.dtype, out_dtype)
+
+
+def _run(
+    operator: Operator,
+    arguments: Sequence[Any],
+    shape: tuple[int, ...],
+    added_axes: list[int],
+    out: Array | None,
+    inputs: Mapping[str, Any],
+    residual: Tensor | None,
+) -> Tensor:
+    """`added_axes` made matrices of vectors, and are taken out of the result."""
+    if out is None:
+        result: Tensor = operator(*arguments)
+        return result.squeeze(added_axes) if added_axes else result
+    shape = tuple(size for axis, size in enumerate(shape, -len(shape)) if axis not in added_axes)
+    output = as_output("out", out, shape, arguments[2], arguments[0].device)
+    check_apart([output], inputs, may_replace={"residual": residual})
+    if added_axes:
+        copy_into(output, operator(*arguments).squeeze(added_axes))
+    else:
+        run_into([output], operator, *arguments)
+    return output.tensor

@@ -1,0 +1,27 @@
+"""A kernel's place among the other work of its stream."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+from trilith._runtime.device import DeviceInfo
+
+
+def starts_early(device: DeviceInfo) -> bool:
+    """Whether a kernel can be launched while the one before it still runs."""
+    return device.capability >= (9, 0)
+
+
+@triton.jit
+def await_earlier_work(starts_early: tl.constexpr) -> None:
+    """Call before touching memory. The launcher starts a kernel early if it finds this wait in it."""
+    if starts_early:
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(at: tl.tensor, wanted: tl.tensor) -> None:
+    """Ask L2 for cache lines. It reads no value, so it may come before `await_earlier_work`."""
+    code: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.s32 $0, 0; }"
+    tl.inline_asm_elementwise(code, "=r,l,r", [at, wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1)

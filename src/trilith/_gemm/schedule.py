@@ -1,0 +1,104 @@
+"""From a problem and its plan to the launches that compute it."""
+
+from typing import NamedTuple
+
+import torch
+
+from trilith._gemm.arithmetic import way_of
+from trilith._gemm.kernels.planes import Planes
+from trilith._gemm.kernels.product import Problem, Schedule, gather_kernel, product_kernel
+from trilith._gemm.kernels.stream import starts_early
+from trilith._gemm.packing import NOT_PACKED, pack
+from trilith._gemm.plan import THIN_ROWS, GemmPlan, Sizes
+from trilith._gemm.tile_maps import with_tile_map
+from trilith._runtime.device import KIB, DeviceInfo
+from trilith._runtime.errors import ArgumentError
+from trilith._runtime.triton_kernel import Count, Fixed, Pointer, TritonLaunch, triton_launch
+
+_MAX_PROGRAMS = 1 << 30
+_MAX_PARTIAL_SUMS = 1 << 23
+_GATHERED_ENTRIES = 1024
+_EPILOGUE_SHARED_BYTES = 66 * KIB
+
+
+class Launches(NamedTuple):
+    """In order; and the workspaces that they name, in 32-bit words."""
+
+    kernels: tuple[TritonLaunch, ...]
+    zeroed: dict[str, int]
+    uninitialised: dict[str, int]
+
+
+def launches_of(problem: Problem, sizes: Sizes, plan: GemmPlan, same_address: bool, device: DeviceInfo) -> Launches:
+    """Packing if the plan has it, the product, and gathering if the depth is split."""
+    rows, columns, _ = plan.tile
+    tiles, early = sizes.tiles(rows, columns), starts_early(device)
+    packed = pack(problem, plan._planes, same_address, early) if plan._planes and sizes.k else NOT_PACKED
+    planes, workspaces = packed.planes, dict(packed.uninitialised)
+    if device.has_wgmma and rows >= 64 and not problem.batch:
+        problem, planes = _through_copy_engine(problem, planes, sizes, plan)
+
+    schedule = _schedule(problem, planes, sizes, plan, device)
+    programs = min(schedule.tasks.value, device.sm_count if schedule.overlaps_tiles else _MAX_PROGRAMS)
+    arguments = problem, schedule, planes, early
+    kernels = [
+        *packed.kernels,
+        triton_launch(product_kernel, programs, *arguments, warps=plan.warps, stages=plan.stages),
+    ]
+
+    if plan.split_k > 1:
+        sums = schedule.tasks.value * rows * columns
+        if sums > _MAX_PARTIAL_SUMS:
+            raise ArgumentError(f"plan has split_k {plan.split_k}, but a result of {tiles} tiles needs a plan without")
+        workspaces[schedule.partial_sums.name] = sums * schedule.partial_sums.dtype.itemsize // torch.int32.itemsize
+        slice_rows = min(rows, _GATHERED_ENTRIES // columns)
+        slices, result = tiles * rows // slice_rows, problem._replace(a=None, b=None)
+        kernels.append(triton_launch(gather_kernel, slices, result, schedule, Fixed(slice_rows), early))
+    return Launches(tuple(kernels), packed.zeroed, workspaces)
+
+
+def _through_copy_engine(problem: Problem, planes: Planes, sizes: Sizes, plan: GemmPlan) -> tuple[Problem, Planes]:
+    (rows, columns, step), is_gated = plan.tile, problem.epilogue.is_gated
+    if planes.verdicts is not None:
+        width = planes.a.planes.row_stride
+        a = with_tile_map(planes.a.planes, (sizes.m, width), (rows, step))
+        b = with_tile_map(planes.b.planes, (sizes.n, width), (columns, step), is_gated)
+        return problem, planes._replace(a=planes.a._replace(planes=a), b=planes.b._replace(planes=b))
+    if plan.dtype == torch.float32:
+        return problem, planes
+    a = with_tile_map(problem.a, (sizes.m, sizes.k), (rows, step))
+    return problem._replace(a=a, b=with_tile_map(problem.b, (sizes.n, sizes.k), (columns, step), is_gated)), planes
+
+
+def _schedule(problem: Problem, planes: Planes, sizes: Sizes, plan: GemmPlan, device: DeviceInfo) -> Schedule:
+    rows, columns, step = plan.tile
+    tasks, is_split, is_packed = (
+        sizes.tiles(rows, columns) * plan.split_k,
+        plan.split_k > 1,
+        planes.verdicts is not None,
+    )
+    is_whole = not (problem.a_triangle or problem.out_triangle)
+    has_row_map = (planes.a.planes if is_packed else problem.a).by_rows is not None
+
+    # Tiles this large have an SM to themselves, so nothing else hides their stores.
+    pipeline_bytes = plan.stages * (rows + columns) * step * plan.dtype.itemsize
+    has_room = pipeline_bytes + _EPILOGUE_SHARED_BYTES <= device.shared_memory
+    overlaps_tiles = rows * columns > 128 * 128 and has_room and has_row_map and is_whole and tasks > device.sm_count
+    # Not with a table of offsets, which earlier work may still be writing.
+    is_thin = sizes.m <= THIN_ROWS and tasks <= device.sm_count and problem.b.offsets is None and not is_packed
+    b_stays_in_l2 = sizes.batch * sizes.n * sizes.k * plan.dtype.itemsize <= device.l2_cache // 4
+
+    sum_type = torch.float64 if plan.dtype == torch.float64 else torch.float32
+    return Schedule(
+        tile_rows=Fixed(rows),
+        tile_columns=Fixed(columns),
+        step=Fixed(step),
+        way=way_of(plan.dtype, plan.precision, device),
+        steps_are_whole=sizes.k % step == 0,
+        tasks=Count(tasks),
+        parts=Count(plan.split_k) if is_split else 1,
+        partial_sums=Pointer("partial_sums", sum_type) if is_split else None,
+        overlaps_tiles=overlaps_tiles and not is_split and not is_packed,
+        shifts_last_rows=has_row_map and is_whole and sizes.m >= rows,
+        prefetches_b=starts_early(device) and is_thin and b_stays_in_l2 and problem.b.column_stride == 1,
+    )

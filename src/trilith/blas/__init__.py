@@ -1,0 +1,8 @@
+"""Level-3 BLAS. Transposes are views and leading dimensions are strides, so one routine serves every layout."""
+
+from trilith.blas._batched import gemm_batched
+from trilith.blas._products import gemm, symm, syr2k, syrk, syrkx
+from trilith.blas._sums import geam
+from trilith.blas._triangular import trmm, trsm
+
+__all__ = ["geam", "gemm", "gemm_batched", "symm", "syr2k", "syrk", "syrkx", "trmm", "trsm"]

@@ -1,0 +1,115 @@
+"""Products of matrices that lie anywhere in memory."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from trilith._gemm.checks import Scalar, as_operand, check_alike, product_shape
+from trilith._runtime import launcher
+from trilith._runtime.errors import ArgumentError, ArgumentTypeError
+from trilith._runtime.kernel import Kernel, Launch
+from trilith._runtime.layouts import overlapping_pair
+from trilith._runtime.operands import Array, Precision, as_writable
+from trilith._runtime.operators import is_plain_call
+from trilith._runtime.outputs import Output, check_apart
+from trilith._runtime.triton_kernel import ALIGNMENT
+from trilith.blas._products import gemm
+from trilith.blas._update import Update, checked_update
+
+_TABLE_ENTRIES = 504  # a launch's arguments can take 4 KiB
+_WRITE_TABLE = Launch(Kernel("blas/write_table.cu", "write_table", (("ENTRIES", _TABLE_ENTRIES),)), 1, 128, 0)
+
+
+def gemm_batched(
+    a_list: Sequence[Array],
+    b_list: Sequence[Array],
+    c_list: Sequence[Array] | None = None,
+    *,
+    alpha: Scalar = 1,
+    beta: Scalar = 0,
+    precision: Precision = "full",
+    out_dtype: torch.dtype | None = None,
+) -> list[Tensor]:
+    """`c = alpha * a @ b + beta * c` for each triple of matrices, in one product kernel.
+
+    A list's matrices have one shape. Inputs may repeat; no c may overlap anything. Returns the list of results.
+    """
+    a = _as_matrices("a_list", a_list, a_list)
+    b, c = _as_matrices("b_list", b_list, a), None if c_list is None else _as_matrices("c_list", c_list, a)
+    if not a:
+        return []
+    check_alike("b_list", b[0], "a_list", a[0])
+    shape = product_shape(a[0].shape, b[0].shape, "a_list @ b_list")
+    update = checked_update({"a": a[0], "b": b[0]}, shape, c[0] if c else None, alpha, beta, precision, out_dtype)
+    is_plain = is_plain_call(*a, *b, *(c or ()), update.alpha, update.beta)
+    if c:
+        _check_outputs(a, b, c, update, is_plain)
+
+    if is_plain and launcher.current.runs_kernels_on(a[0]) and all(map(_share_strides, (a, b, c or a))):
+        results = c or list(a[0].new_empty((len(a), *shape), dtype=update.dtype))
+        _multiply_where_they_lie(a, b, results, update)
+        return results
+    stacks = torch.stack(a), torch.stack(b), torch.stack(c) if c else None
+    products = list(gemm(*stacks, alpha=alpha, beta=beta, precision=precision, out_dtype=update.dtype))
+    return [matrix.copy_(product) for matrix, product in zip(c, products, strict=True)] if c else products
+
+
+def _as_matrices(name: str, given: Sequence[Array], a_list: Sequence[Array]) -> list[Tensor]:
+    if not isinstance(given, (list, tuple)):
+        raise ArgumentTypeError(f"{name} is a {type(given).__name__}, but a list of matrices is needed")
+    if len(given) != len(a_list):
+        raise ArgumentError(f"{name} has {len(given)} matrices, but a_list has {len(a_list)}")
+    matrices: list[Tensor] = []
+    for index, value in enumerate(given):
+        item = f"{name}[{index}]"
+        matrices.append(as_operand(item, as_writable(item, value) if name == "c_list" else value, 2))
+        matrix, first = matrices[-1], matrices[0]
+        if (matrix.ndim, matrix.shape, matrix.dtype, matrix.device) != (2, first.shape, first.dtype, first.device):
+            raise ArgumentError(
+                f"{item} is {matrix.dtype} of shape {tuple(matrix.shape)} on {matrix.device}, "
+                f"but a list needs matrices of one type, shape and device"
+            )
+    return matrices
+
+
+def _check_outputs(a: list[Tensor], b: list[Tensor], c: list[Tensor], update: Update, is_plain: bool) -> None:
+    for index, matrix in enumerate(c):
+        check_apart(
+            [Output(f"c_list[{index}]", matrix, matrix.shape)], {"alpha": update.alpha, "beta": update.beta}, {}
+        )
+    if is_plain and (pair := overlapping_pair([*c, *a, *b], written=len(c))):
+        one, other = (f"{'cab'[index // len(c)]}_list[{index % len(c)}]" for index in pair)
+        raise ArgumentError(f"{one} overlaps {other}, but needs memory of its own")
+
+
+def _share_strides(matrices: list[Tensor]) -> bool:
+    return len({matrix.stride() for matrix in matrices}) == 1
+
+
+def _multiply_where_they_lie(a: list[Tensor], b: list[Tensor], c: list[Tensor], update: Update) -> None:
+    """The kernel sees each list as its first matrix, broadcast, with a table of offsets."""
+    from trilith._gemm.launches import multiply_into  # it imports Triton
+
+    if c[0].numel() == 0:
+        return
+    a_batch, b_batch, c_batch = (matrices[0].expand(len(a), -1, -1) for matrices in (a, b, c))
+    product = update._replace(addend=None if update.c is None else c_batch).product(a_batch, b_batch)
+    lists = {"a": a, "b": b, "out": c} | ({} if product.addend is None else {"addend": c})
+    listed, offsets = [], []
+    for name, matrices in lists.items():
+        distances = [(matrix.data_ptr() - matrices[0].data_ptr()) // matrix.itemsize for matrix in matrices]
+        unit = 1 if any(distance % ALIGNMENT for distance in distances) else ALIGNMENT
+        listed.append((name, unit))
+        offsets += [distance // unit for distance in distances]
+    torch.autograd.graph.increment_version(c)
+    multiply_into(c_batch, product, tuple(listed), _on_device(offsets, c[0]))
+
+
+def _on_device(entries: list[int], beside: Tensor) -> Tensor:
+    table = beside.new_empty(len(entries), dtype=torch.int64)
+    for first in range(0, len(entries), _TABLE_ENTRIES):
+        part = entries[first : first + _TABLE_ENTRIES]
+        fields = (table.data_ptr() + first * table.itemsize, len(part), *part, *[0] * (_TABLE_ENTRIES - len(part)))
+        launcher.current.launch(_WRITE_TABLE, beside.get_device(), fields)
+    return table

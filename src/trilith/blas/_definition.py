@@ -1,0 +1,24 @@
+"""Level 3's own steps in plain PyTorch, for tensors that are not on a GPU. They mirror `_launches`."""
+
+import torch
+from torch import Tensor
+
+from trilith._gemm.definition import plus_addend, sum_type, times, triangle_of
+from trilith._gemm.request import Term
+
+
+def geam_into(out: Tensor, a: Tensor, b: Tensor | None, alpha: Term, beta: Term) -> None:
+    """Out = alpha * a + beta * b."""
+    out.copy_(plus_addend(times(a.to(sum_type(a.dtype)), alpha), alpha, beta, b))
+
+
+def fill_out_into(out: Tensor, a: Tensor, triangle: str, kind: str) -> None:
+    """The whole matrix that a triangle stands for."""
+    out.copy_(a.where(triangle_of(a, triangle), a.mT if kind == "symmetric" else 0))
+    if kind == "unitriangular":
+        out.diagonal(dim1=-2, dim2=-1).fill_(1)
+
+
+def solve_in_place(x: Tensor, a: Tensor, triangle: str, has_unit_diagonal: bool) -> None:
+    """X = a^-1 x."""
+    x.copy_(torch.linalg.solve_triangular(a, x, upper=triangle == "upper", unitriangular=has_unit_diagonal))

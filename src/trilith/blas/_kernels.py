@@ -1,0 +1,75 @@
+"""The Triton kernels that level 3 needs besides the product."""
+
+import triton
+import triton.language as tl
+
+from trilith._gemm.kernels.epilogue import Epilogue, plus_addend, times
+from trilith._gemm.kernels.matrices import Matrices, Place, addresses, in_triangle, load, span, store, tile_place
+
+SIDE = tl.constexpr(64)
+"""Of the tile that one program takes."""
+
+
+@triton.jit
+def geam_kernel(
+    a: Matrices, out: Matrices, terms: Epilogue, batch: tl.tuple, rows: tl.tensor, columns: tl.tensor
+) -> None:
+    """Out = alpha * a + beta * addend."""
+    place = tile_place(tl.program_id(0), batch, rows, columns, SIDE)
+    store(out, place, plus_addend(times(_widened(load(a, place)), terms.alpha, place), terms, place), None)
+
+
+@triton.jit
+def fill_out_kernel(
+    a: Matrices, out: Matrices, batch: tl.tuple, n: tl.tensor, triangle: tl.constexpr, kind: tl.constexpr
+) -> None:
+    """The whole "symmetric", "triangular" or "unitriangular" matrix that a triangle stands for."""
+    place = tile_place(tl.program_id(0), batch, n, n, SIDE)
+    row, column = place.rows.indices[:, None], place.columns.indices[None, :]
+    other = tl.zeros((), a.data.dtype.element_ty)
+    if kind == "symmetric":
+        other = load(a, Place(place.member, batch, place.columns, place.rows)).T
+    values = tl.where(in_triangle(row, column, triangle), _widened(load(a, place)), _widened(other))
+    if kind == "unitriangular":
+        values = tl.where(row == column, 1, values)
+    store(out, place, values, None)
+
+
+@triton.jit
+def substitute_kernel(
+    a: Matrices,
+    x: Matrices,
+    batch: tl.tuple,
+    n: tl.tensor,
+    columns: tl.tensor,
+    height: tl.constexpr,
+    triangle: tl.constexpr,
+    has_unit_diagonal: tl.constexpr,
+) -> None:
+    """X = a^-1 x in place, for n up to `height`. It never inverts, so it is backward stable."""
+    across = tl.cdiv(columns, SIDE)
+    rows = span(0, height, n)
+    place = Place(tl.program_id(0) // across, batch, rows, span(tl.program_id(0) % across * SIDE, SIDE, columns))
+    values, row = load(x, place), rows.indices[:, None]
+    for turn in range(n):
+        pivot = turn if triangle == "lower" else n - 1 - turn
+        at, inside = addresses(a, Place(place.member, batch, rows, span(pivot, 1, n)))
+        column = tl.load(at, inside, other=0.0)
+        solved = _row(values, row == pivot)
+        if not has_unit_diagonal:
+            solved /= _row(column, row == pivot)
+        values = tl.where(in_triangle(row, pivot, triangle), values - column * solved, values)
+        values = tl.where(row == pivot, solved, values)
+    store(x, place, values, None)
+
+
+@triton.jit
+def _row(values: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(is_wanted, values, 0), 0, keep_dims=True)
+
+
+@triton.jit
+def _widened(values: tl.tensor) -> tl.tensor:
+    if values.dtype != tl.float64:
+        values = values.to(tl.float32)
+    return values

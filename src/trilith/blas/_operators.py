@@ -1,0 +1,71 @@
+"""The operators that level 3 needs besides the product. None has derivatives."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from trilith._gemm.request import Term
+from trilith._runtime import launcher
+from trilith._runtime.layouts import broadcast_shapes, same_view
+from trilith._runtime.operators import Operator, broadcasting_rule, declare
+from trilith.blas import _definition
+
+
+def _geam(out: Tensor, a: Tensor, b: Tensor, alpha: Term, beta: Term) -> None:
+    _steps_for(out).geam_into(out, a, b, alpha, beta)
+
+
+def _fill_out(out: Tensor, a: Tensor, triangle: str, kind: str) -> None:
+    _steps_for(out).fill_out_into(out, a, triangle, kind)
+
+
+def _trsm(out: Tensor, a: Tensor, b: Tensor, alpha: Term, triangle: str, has_unit_diagonal: bool) -> None:
+    steps = _steps_for(out)
+    if not same_view(out, b):
+        out.copy_(b)
+    if not isinstance(alpha, float) or alpha != 0:
+        steps.solve_in_place(out, a, triangle, has_unit_diagonal)
+    if alpha is not None:  # last, so that a zero on the device also wipes out NaN
+        steps.geam_into(out, out, None, alpha, None)
+
+
+def _steps_for(out: Tensor) -> ModuleType:
+    if not launcher.current.runs_kernels_on(out):
+        return _definition
+    from trilith.blas import _launches  # it imports Triton
+
+    return _launches
+
+
+def _like_sum(a: Tensor, b: Tensor, *_: Any) -> Tensor:
+    return a.new_empty(broadcast_shapes(a.shape, b.shape) or ())
+
+
+def _like_first(a: Tensor, *_: Any) -> Tensor:
+    return a.new_empty(a.shape)
+
+
+def _like_solution(a: Tensor, b: Tensor, *_: Any) -> Tensor:
+    return b.new_empty(broadcast_shapes((*a.shape[:-1], 1), b.shape) or ())
+
+
+def _declare(name: str, arguments: str, allocate: Callable[..., Tensor], step: Callable[..., None]) -> Operator:
+    def fill(out: Tensor, *given: Any) -> None:
+        if out.numel():
+            step(out, *given)
+
+    def compute(*given: Any) -> Tensor:
+        out = allocate(*given)
+        fill(out, *given)
+        return out
+
+    return declare(Operator(name, f"({arguments}) -> Tensor", compute, allocate, broadcasting_rule(name), None, fill))
+
+
+GEAM = _declare("geam", "Tensor a, Tensor b, Tensor? alpha, Tensor? beta", _like_sum, _geam)
+FILL_OUT = _declare("fill_out", "Tensor a, str triangle, str kind", _like_first, _fill_out)
+TRSM = _declare(
+    "trsm", "Tensor a, Tensor b, Tensor? alpha, str triangle, bool has_unit_diagonal", _like_solution, _trsm
+)

@@ -1,0 +1,111 @@
+"""The routines that update c with a product.
+
+c is updated in place and returned. Without c, beta must be 0, and a new tensor is returned, its unused triangle zero.
+A zero alpha or beta leaves out what it multiplies, even NaN. Leading dimensions are a batch, and broadcast.
+"""
+
+import torch
+from torch import Tensor
+
+from trilith._gemm.checks import Scalar, as_operand, product_shape
+from trilith._gemm.definition import sum_type
+from trilith._gemm.operators import PRODUCT
+from trilith._gemm.support import ALL_TYPES, FLOAT_TYPES
+from trilith._runtime.errors import ArgumentError
+from trilith._runtime.operands import Array, Precision
+from trilith.blas._arguments import as_pair, filled_out, sided_shape, triangle_named
+from trilith.blas._update import checked_update
+
+
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: Scalar = 1,
+    beta: Scalar = 0,
+    precision: Precision = "full",
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`c = alpha * a @ b + beta * c`."""
+    a, b = as_pair(a, b, ALL_TYPES)
+    shape = product_shape(a.shape, b.shape, "a @ b")
+    update = checked_update({"a": a, "b": b}, shape, c, alpha, beta, precision, out_dtype)
+    return update.run(update.product(a, b))
+
+
+def symm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    upper: bool,
+    left: bool = True,
+    alpha: Scalar = 1,
+    beta: Scalar = 0,
+    precision: Precision = "full",
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`c = alpha * a @ b + beta * c`, or with `b @ a` unless `left`. One triangle of the symmetric `a` counts."""
+    a, b = as_pair(a, b)
+    update = checked_update({"a": a, "b": b}, sided_shape(a, b, left), c, alpha, beta, precision, out_dtype)
+    whole = filled_out(a, triangle_named(upper), "symmetric")
+    return update.run(update.product(whole, b) if left else update.product(b, whole.mT))
+
+
+def syrk(
+    a: Array,
+    c: Array | None = None,
+    *,
+    upper: bool,
+    alpha: Scalar = 1,
+    beta: Scalar = 0,
+    precision: Precision = "full",
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """One triangle of `c = alpha * a @ a.mT + beta * c`. The other is left as it is."""
+    a = as_operand("a", a, 2, FLOAT_TYPES)
+    return syrkx(a, a, c, upper=upper, alpha=alpha, beta=beta, precision=precision, out_dtype=out_dtype)
+
+
+def syrkx(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    upper: bool,
+    alpha: Scalar = 1,
+    beta: Scalar = 0,
+    precision: Precision = "full",
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """One triangle of `c = alpha * a @ b.mT + beta * c`. The other is left as it is."""
+    a, b = as_pair(a, b)
+    update = checked_update({"a": a, "b": b}, _square_shape(a, b), c, alpha, beta, precision, out_dtype)
+    return update.run(update.product(a, b.mT, c_triangle=triangle_named(upper)))
+
+
+def syr2k(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    upper: bool,
+    alpha: Scalar = 1,
+    beta: Scalar = 0,
+    precision: Precision = "full",
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """One triangle of `c = alpha * (a @ b.mT + b @ a.mT) + beta * c`. The other is left as it is."""
+    a, b = as_pair(a, b)
+    update = checked_update({"a": a, "b": b}, _square_shape(a, b), c, alpha, beta, precision, out_dtype)
+    triangle = triangle_named(upper)
+    # The first half is kept in the sums' type, so that a 16-bit result is rounded once.
+    first_half = PRODUCT(*update.product(a, b.mT, c_triangle=triangle)._replace(dtype=sum_type(a.dtype)))
+    return update.run(update._replace(beta=None, addend=first_half).product(b, a.mT, c_triangle=triangle))
+
+
+def _square_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    if a.shape[-2:] != b.shape[-2:]:
+        raise ArgumentError(f"b has shape {tuple(b.shape)}, but must match a, which has {tuple(a.shape)}")
+    return product_shape(a.shape, b.mT.shape, "a @ b.mT")

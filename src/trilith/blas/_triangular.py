@@ -1,0 +1,97 @@
+"""Products and solves with a triangular matrix. The right-hand forms are the left-hand ones, transposed."""
+
+import torch
+from torch import Tensor
+
+from trilith._gemm.checks import Scalar, as_scalar, result_type
+from trilith._gemm.support import WIDE_TYPES
+from trilith._runtime.layouts import same_view
+from trilith._runtime.operands import Array, Precision, check_flag, check_precision
+from trilith._runtime.operators import is_plain_call
+from trilith._runtime.outputs import Output, run_into
+from trilith.blas._arguments import as_pair, checked_output, filled_out, sided_shape, triangle_named
+from trilith.blas._operators import TRSM
+from trilith.blas._update import Update
+
+
+def trmm(
+    a: Array,
+    b: Array,
+    *,
+    upper: bool,
+    left: bool = True,
+    unitriangular: bool = False,
+    alpha: Scalar = 1,
+    precision: Precision = "full",
+    out_dtype: torch.dtype | None = None,
+    out: Array | None = None,
+) -> Tensor:
+    """Return `alpha * a @ b`, or `alpha * b @ a` unless `left`, where one triangle of `a` counts. `out` may be `b`."""
+    a, b = as_pair(a, b)
+    check_precision(precision)
+    factor, dtype = as_scalar("alpha", alpha, a.device), result_type(a.dtype, out_dtype)
+    output = _checked(a, b, upper, left, unitriangular, factor, dtype, out)
+    if output and is_plain_call(output.tensor, b) and same_view(output.tensor, b):
+        b = b.clone()  # every tile of the result needs rows that another overwrites
+
+    a, b, triangle, target = _as_left_hand(a, b, upper, left, output)
+    whole = filled_out(a, triangle, "unitriangular" if unitriangular else "triangular")
+    update = Update(target, dtype, precision, factor, None, None)
+    return _as_given(update.run(update.product(whole, b, a_triangle=triangle)), left, output)
+
+
+def trsm(
+    a: Array,
+    b: Array,
+    *,
+    upper: bool,
+    left: bool = True,
+    unitriangular: bool = False,
+    alpha: Scalar = 1,
+    out: Array | None = None,
+) -> Tensor:
+    """Return `x` with `a @ x = alpha * b`, or `x @ a` unless `left`, where one triangle of `a` counts.
+
+    float32 or float64. A zero on the diagonal gives Inf or NaN. `out` may be `b`.
+    """
+    a, b = as_pair(a, b, WIDE_TYPES)
+    factor = as_scalar("alpha", alpha, a.device)
+    output = _checked(a, b, upper, left, unitriangular, factor, a.dtype, out)
+    a, b, triangle, target = _as_left_hand(a, b, upper, left, output)
+    if target is None:
+        return _as_given(TRSM(a, b, factor, triangle, unitriangular), left, None)
+    run_into([target], TRSM, a, b, factor, triangle, unitriangular)
+    return _as_given(target.tensor, left, output)
+
+
+def _checked(
+    a: Tensor,
+    b: Tensor,
+    upper: bool,
+    left: bool,
+    unitriangular: bool,
+    alpha: object,
+    dtype: torch.dtype,
+    out: Array | None,
+) -> Output | None:
+    check_flag("upper", upper)
+    check_flag("unitriangular", unitriangular)
+    shape = sided_shape(a, b, left)
+    return None if out is None else checked_output("out", out, shape, dtype, {"a": a, "alpha": alpha}, {"b": b})
+
+
+def _as_left_hand(
+    a: Tensor, b: Tensor, upper: bool, left: bool, output: Output | None
+) -> tuple[Tensor, Tensor, str, Output | None]:
+    if left:
+        return a, b, triangle_named(upper), output
+    return (
+        a.mT,
+        b.mT,
+        triangle_named(not upper),
+        output and Output(output.name, output.tensor.mT, output.tensor.mT.shape),
+    )
+
+
+def _as_given(result: Tensor, left: bool, output: Output | None) -> Tensor:
+    return output.tensor if output else result if left else result.mT

@@ -1,0 +1,74 @@
+"""c = alpha * (a product) + beta * c, with BLAS's rules for zeros and for a missing c."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trilith._gemm import checks
+from trilith._gemm.checks import Scalar
+from trilith._gemm.operators import PRODUCT
+from trilith._gemm.request import Product, Term
+from trilith._gemm.support import HALF_TYPES
+from trilith._runtime.errors import ArgumentError
+from trilith._runtime.operands import Array, Precision, as_writable, check_precision
+from trilith._runtime.outputs import Output, run_into
+from trilith.blas._arguments import checked_output, is_zero
+
+
+class Update(NamedTuple):
+    """A checked destination and its factors."""
+
+    c: Output | None
+    dtype: torch.dtype
+    precision: Precision
+    alpha: Term
+    beta: Term
+    addend: Tensor | None
+
+    def product(self, a: Tensor, b: Tensor, a_triangle: str | None = None, c_triangle: str | None = None) -> Product:
+        """The request to the engine."""
+        alpha, beta, addend = self.alpha, self.beta, self.addend
+        if is_zero(alpha) or a.shape[-1] == 0:
+            a, b, alpha, a_triangle = a[..., :0], b[..., :0, :], 0.0, None
+        if addend is None or (is_zero(beta) and c_triangle is None):  # with a triangle, the addend supplies the other
+            beta, addend = None, None
+        return Product(
+            a, b, self.dtype, self.precision, None, None, a_triangle, c_triangle, alpha, beta=beta, addend=addend
+        )
+
+    def run(self, product: Product) -> Tensor:
+        """Into c, or a new tensor."""
+        if self.c is None:
+            result: Tensor = PRODUCT(*product)
+            return result
+        if not (is_zero(product.alpha) and product.beta is None and product.addend is self.c.tensor):
+            run_into([self.c], PRODUCT, *product)
+        return self.c.tensor
+
+
+def checked_update(
+    operands: Mapping[str, Tensor],
+    shape: tuple[int, ...],
+    c: Array | None,
+    alpha: Scalar,
+    beta: Scalar,
+    precision: Precision,
+    out_dtype: torch.dtype | None,
+) -> Update:
+    """`operands` has "a" at least, and `shape` is their product's."""
+    a = operands["a"]
+    check_precision(precision)
+    scalars = {"alpha": checks.as_scalar("alpha", alpha, a.device), "beta": checks.as_scalar("beta", beta, a.device)}
+    dtype = checks.result_type(a.dtype, out_dtype)
+    if c is None:
+        if not is_zero(scalars["beta"]):
+            raise ArgumentError(f"beta is {beta!r}, but without c it must be the number 0")
+        return Update(None, dtype, precision, scalars["alpha"], None, None)
+
+    c = as_writable("c", c)
+    if out_dtype is None and a.itemsize <= 2 and c.dtype in (torch.float32, *(HALF_TYPES if a.itemsize == 1 else ())):
+        dtype = c.dtype
+    output = checked_output("c", c, shape, dtype, {**operands, **scalars}, may_replace={})
+    return Update(output, dtype, precision, scalars["alpha"], scalars["beta"], c)

@@ -1,0 +1,85 @@
+import dataclasses
+import re
+
+import pytest
+import torch
+from support.products import FLOATS, FP8, type_name
+
+import trilith
+from trilith._runtime import launcher
+from trilith._runtime.device import ARCHITECTURES
+from trilith._runtime.triton_compiler import compile_for
+
+TYPES = [*FLOATS, FP8[0]]
+SIZES = [0, 1, 50, 500, 5000, 100_000]
+
+
+class Recorder(launcher.Launcher):
+    def __init__(self, architecture):
+        super().__init__(trilith.device_info(architecture))
+        self.kernels = set()
+
+    def runs_kernels_on(self, tensor):
+        return True
+
+    def launch(self, launch, device, values):
+        self.kernels.add(launch.kernel)
+
+
+def supports(architecture, dtype):
+    return trilith.device_info(architecture).capability >= {FP8[0]: (8, 9), torch.bfloat16: (8, 0)}.get(dtype, (7, 5))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_product_has_a_plan_within_shared_memory(architecture):
+    for dtype in filter(lambda dtype: supports(architecture, dtype), TYPES):
+        for m, n, k in ((m, n, k) for m in SIZES for n in SIZES[1:] for k in SIZES[::2]):
+            plan = trilith.plan_gemm(m, n, k, dtype, device=architecture)
+            rows, columns, step = plan.tile
+            assert plan.stages * (rows + columns) * step * dtype.itemsize <= ARCHITECTURES[architecture].shared_memory
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.half, FP8[0]], ids=type_name)
+@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - {"sm_87", "sm_110"}))
+def test_kernels_compile_within_shared_memory_and_use_tensor_cores(monkeypatch, architecture, dtype):
+    if not supports(architecture, dtype):
+        with pytest.raises(trilith.UnsupportedDeviceError, match="needs sm_89 or later"):
+            trilith.plan_gemm(1, 1, 1, dtype, device=architecture)
+        return
+    monkeypatch.setattr(launcher, "current", recorder := Recorder(architecture))
+    for m, n, k in ((4096, 4096, 4096), (10, 1024, 8192)):
+        x, weight, residual = (torch.empty(shape, dtype=dtype) for shape in ((m, k), (n, k), (m, n)))
+        trilith.linear(x, weight, activation="silu", residual=None if dtype in FP8 else residual)
+    code = "".join(compile_for(kernel, ARCHITECTURES[architecture]).ptx for kernel in recorder.kernels)
+
+    has_tensor_cores = architecture in ("sm_80", "sm_90") if dtype == torch.float64 else architecture != "sm_75"
+    if has_tensor_cores:
+        operand = {torch.float64: "f64", FP8[0]: "e4m3|f8f6f4"}.get(dtype, "f16")
+        instruction = "wgmma" if architecture == "sm_90" and dtype != torch.float64 else "mma"
+        assert re.search(rf"{instruction}\S*({operand})", code)
+    assert "tf32" not in code
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=type_name)
+def test_named_tile_shapes(dtype):
+    tiles = {
+        name: trilith.plan_gemm(4096, 4096, 4096, dtype, tile=name, device="sm_90").tile
+        for name in ("square", "tall", "wide")
+    }
+    assert tiles["square"][0] == tiles["square"][1]
+    assert tiles["tall"][0] > tiles["tall"][1]
+    assert tiles["wide"][0] < tiles["wide"][1]
+
+
+def test_the_depth_is_split_only_where_tiles_are_too_few():
+    def split_k(*sizes):
+        return trilith.plan_gemm(*sizes, torch.half, device="sm_90").split_k
+
+    assert split_k(64, 64, 100_000) > 8
+    assert split_k(10, 1024, 16_384) > 1
+    assert split_k(4096, 4096, 100_000) == split_k(64, 64, 64) == 1
+
+
+def test_a_plan_is_read_only():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        trilith.plan_gemm(1, 1, 1, torch.half, device="sm_80").warps = 1

@@ -1,0 +1,56 @@
+"""Derivatives, vmap and torch.compile."""
+
+import pytest
+import torch
+from support.products import assert_rounded_once, random
+from torch.autograd import gradcheck, gradgradcheck
+
+import trilith
+
+
+@pytest.mark.parametrize(
+    "shapes", [((2, 3), (3, 2)), ((2, 2, 3), (3,)), ((2, 3), (2, 3, 2)), ((2, 1, 1, 2), (2, 2, 1))]
+)
+def test_derivatives_match_finite_differences(shapes):
+    operands = [random(*shape, dtype=torch.float64, device="cpu").requires_grad_() for shape in shapes]
+    assert gradcheck(trilith.matmul, operands, check_forward_ad=True, check_batched_grad=True)
+    assert gradgradcheck(trilith.matmul, operands, check_fwd_over_rev=True)
+
+
+def test_gradients_through_the_kernels_keep_their_operands_type(device):
+    a, b = (random(*shape, dtype=torch.bfloat16, device=device).requires_grad_() for shape in ((3, 20, 30), (30, 10)))
+    weights = random(3, 20, 10, dtype=torch.float32, device=device)
+    gradients = torch.autograd.grad(trilith.matmul(a, b, out_dtype=torch.float32), (a, b), weights)
+    assert_rounded_once(gradients[0], weights.double() @ b.double().mT)
+    assert_rounded_once(gradients[1], (a.double().mT @ weights.double()).sum(0))
+
+
+def test_vmap_over_any_argument(any_device):
+    x, weights, biases = (
+        random(*shape, dtype=torch.float64, device=any_device) for shape in ((4, 3), (5, 2, 3), (2, 5))
+    )
+    result = torch.vmap(lambda w, bias: trilith.linear(x, w, bias, x_scale=2), (1, 0))(weights, biases)
+    torch.testing.assert_close(result, 2 * x @ weights.permute(1, 2, 0) + biases[:, None])
+    only_bias = torch.vmap(lambda bias: trilith.linear(x, weights[:, 0], bias))(biases)
+    torch.testing.assert_close(only_bias, x @ weights[:, 0].mT + biases[:, None])
+
+
+def test_the_operator_passes_pytorch_s_own_checks():
+    a, b = (torch.randn(shape, requires_grad=True) for shape in ((2, 3, 4), (4, 5)))
+    assert set(torch.library.opcheck(torch.ops.trilith.matmul, (a, b, a.dtype, "full", None)).values()) == {"SUCCESS"}
+
+
+def test_compiled_products(any_device):
+    def layer(x, weight, residual, scale):
+        trilith.linear(x, weight.detach(), activation="swiglu", x_scale=scale, residual=residual, out=residual)
+        return trilith.matmul(weight, x.mT).square().sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for rows, scale in ((5, 0.5), (9, 0.3)):
+        x, weight = (random(*shape, dtype=torch.float64, device=any_device) for shape in ((rows, 3), (8, 3)))
+        residuals, outcomes = x.new_ones(2, rows, 4).unbind(), []
+        for function, residual in zip((layer, compiled), map(torch.clone, residuals), strict=True):
+            loss = function(x, weight.requires_grad_(), residual, scale)
+            outcomes.append((loss, residual, torch.autograd.grad(loss, weight)))
+        torch.testing.assert_close(*outcomes)
