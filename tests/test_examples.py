@@ -20,6 +20,11 @@ def test_co2_gaussian_process():
     assert log_likelihood == pytest.approx(1215.29, abs=0.05)
 
 
+def test_raw_pointers():
+    output = output_of(start_python(ROOT / "examples/raw_pointers.py"))
+    assert float(output.split()[-1]) < 1e-5 if torch.cuda.is_available() else "no CUDA GPU" in output
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_the_manual_s_code_runs_and_its_links_lead_somewhere(page):
     text = page.read_text()

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from trilith._bench import SUITES
+
 
 def test_the_table_the_json_and_the_plot_agree(command):
     run = command("bench cholesky --shape 3x20 --shape 1x40 --json out.json --plot out.svg")
@@ -25,7 +27,7 @@ def test_the_table_the_json_and_the_plot_agree(command):
 
 
 def test_json_alone_on_standard_output_and_a_shape_that_does_not_fit(command):
-    run = command("bench --shape 1x9999999 --shape 2x4 --dtype float64 --json -")
+    run = command("bench cholesky --shape 1x9999999 --shape 2x4 --dtype float64 --json -")
     assert run.remarks[-1] == "trilith: cholesky 1x9999999 float64 does not fit in memory, and is left out"
     (series,) = json.loads(run.output)["series"]
     assert len(series["cases"]) == 1
@@ -35,9 +37,9 @@ def test_json_alone_on_standard_output_and_a_shape_that_does_not_fit(command):
     ("arguments", "cause"),
     [
         ("lu", "no suite 'lu'; choose among cholesky"),
-        ("--shape 512", "needs batch x n, such as 4096x32"),
+        ("cholesky --shape 512", "needs batch x n, such as 4096x32"),
         ("--shape 0x4", "needs batch x n"),
-        ("--dtype int8", "has float32, float64"),
+        ("--dtype int8", "has float32, float64, bfloat16"),
         ("--json missing/out.json", "there is no folder"),
         ("--json .", "not a regular file"),
         ("--json out.svg --plot out.svg", "a file of its own"),
@@ -50,3 +52,13 @@ def test_a_bad_request_is_refused_before_any_timing(command, monkeypatch, argume
     assert run.status == 1
     (remark,) = run.remarks
     assert cause in remark
+
+
+@pytest.mark.parametrize(("family", "shapes"), [("gemm", "48 --shape 2x16 --shape 16x32x32"), ("blas", "48")])
+def test_every_part_of_a_family_runs_and_is_as_accurate_as_its_rival(command, family, shapes):
+    report = json.loads(command(f"bench {family} --shape {shapes} --json -").output)
+    expected = [suite.name for suite in SUITES for _ in suite.dtypes if suite.name.startswith(family)]
+    assert [series["suite"] for series in report["series"]] == expected
+    for series in report["series"]:
+        ours, theirs = series["cases"][0]["errors"].values()
+        assert ours <= 2 * theirs < 5e-3

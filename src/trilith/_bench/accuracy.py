@@ -7,6 +7,7 @@ from torch import Tensor
 
 _MIN_PANEL_ELEMENTS = 1 << 20
 _PANELS = 64  # about ten are alive at once, in float64
+_CHECKED_ROWS = 300
 _EXACT_BITS = 25  # products of two numbers this long, and sums no larger than those, are exact in float64
 
 
@@ -20,6 +21,18 @@ def backward_errors(a: Tensor, factor: Tensor, *, upper: bool = False) -> Tensor
     together, height = max(1, panel_elements // n**2), math.ceil(panel_elements / n)
     parts = zip(a.split(together), factor.split(together), strict=True)
     return torch.cat([_backward_errors(*part, height) for part in parts]).view(batch)
+
+
+def relative_error(result: Tensor, exact: Tensor) -> float:
+    """In the Frobenius norm."""
+    return float((result.double() - exact).norm() / exact.norm())
+
+
+def product_error(a: Tensor, b: Tensor, result: Tensor) -> float:
+    """The relative error of a @ b, over some rows spread from its top to its bottom."""
+    rows = slice(None, None, math.ceil(a.shape[-2] / _CHECKED_ROWS))
+    part = result[..., rows, :].double()
+    return float(_exact_residual(part, a[..., rows, :].double(), b.mT.double()).norm() / part.norm())
 
 
 def _backward_errors(a: Tensor, lower: Tensor, height: int) -> Tensor:

@@ -30,13 +30,6 @@ def _workload(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workloa
     return Workload(inputs=[_damped_gram(batch, n, dtype, device) for _ in range(count)], calls=calls, error=_error)
 
 
-def _peak_bytes(shape: Shape, dtype: torch.dtype) -> int:
-    """The inputs and their factors; then one more result, and workspace."""
-    batch, n = shape
-    size = batch * n * n * dtype.itemsize
-    return 2 * (inputs_to_rotate(size) + 1) * size
-
-
 def _damped_gram(batch: int, n: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     x = torch.randn(batch, n, n, dtype=dtype, device=device)
     gram = (x @ x.mT).div_(n)
@@ -56,6 +49,6 @@ CHOLESKY = Suite(
     dtypes=(torch.float32, torch.float64),
     rivals=("torch", "torch loop"),
     error_name="backward error",
-    peak_bytes=_peak_bytes,
+    elements=lambda shape: 2 * shape[0] * shape[1] ** 2,
     workload=_workload,
 )

@@ -22,7 +22,8 @@ def save_plot(all_series: Sequence[Series], device_name: str, path: Path) -> Non
 
 def _draw(axes: Axes, series: Series, device_name: str) -> None:
     positions = np.arange(len(series.measurements))
-    for side, rival in ((-1, series.suite.rivals[0]), (1, None)):
+    baseline, *others = series.suite.rivals
+    for side, rival in ((-1, baseline), (1, None)) if others else ((0, baseline),):
         speedups = [row.speedup(rival) for row in series.measurements]
         legend = f"over {rival or 'the fastest rival'}: geometric mean {series.mean_speedup(rival):.1f}x"
         bars = axes.bar(positions + side * _BAR_WIDTH / 2, speedups, _BAR_WIDTH, label=legend)

@@ -21,22 +21,24 @@ def table_of(series: Series, device_name: str) -> Table:
     contenders = (OURS, *suite.rivals)
     table = Table(
         title=f"{suite.name}, {series.type_name}, on {device_name}",
-        caption=f"times in microseconds; error is the worst {suite.error_name}",
+        caption=f"times in microseconds; error is the worst {suite.error_name}"
+        + "; * in a CUDA graph" * any(row.in_graph for row in series.measurements),
         box=box.SIMPLE_HEAD,
         pad_edge=False,
         collapse_padding=True,
     )
-    speedups = (f"speed-up\n{baseline}", "speed-up\nfastest")
+    compared = (baseline, None) if len(suite.rivals) > 1 else (baseline,)
+    speedups = (f"speed-up\n{rival or 'fastest'}" for rival in compared)
     for heading in (" x ".join(suite.dimensions), *contenders, *speedups, f"error\n{OURS}", f"error\n{baseline}"):
         table.add_column(heading, justify="right", overflow="fold")
     for row in series.measurements:
         table.add_row(
-            label(row.shape),
+            label(row.shape) + "*" * row.in_graph,
             *(_format_time(row.microseconds.get(name)) for name in contenders),
-            *(f"{row.speedup(rival):.2f}x" for rival in (baseline, None)),
+            *(f"{row.speedup(rival):.2f}x" for rival in compared),
             *(f"{row.errors[name]:.1e}" for name in (OURS, baseline)),
         )
-    means = (f"{series.mean_speedup(rival):.2f}x" for rival in (baseline, None))
+    means = (f"{series.mean_speedup(rival):.2f}x" for rival in compared)
     table.add_row("geomean", *[""] * len(contenders), *means, style="bold")
     return table
 
@@ -64,6 +66,7 @@ def _record_of(series: Series) -> dict[str, Any]:
         "cases": [
             {
                 "shape": dict(zip(series.suite.dimensions, row.shape, strict=True)),
+                "in_graph": row.in_graph,
                 "microseconds": row.microseconds,
                 "errors": {name: error if math.isfinite(error) else None for name, error in row.errors.items()},
                 "speedup": row.speedup(baseline),

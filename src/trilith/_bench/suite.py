@@ -3,11 +3,11 @@
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from trilith._bench.timing import median_seconds
+from trilith._bench.timing import inputs_to_rotate, median_seconds
 
 OURS = "trilith"
 
@@ -23,10 +23,11 @@ class Workload:
     """By contender: `OURS`, the suite's baseline, and those other rivals that suit this case."""
     error: Callable[[Any, Any], float]
     """Of an input and a contender's result."""
+    in_graph: bool = False
+    """For work so short that the host would be timed instead."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Suite:
+class Suite(NamedTuple):
     """A family of cases: every shape in every type."""
 
     name: str
@@ -39,9 +40,14 @@ class Suite:
     rivals: tuple[str, ...]
     """The first is the baseline, which runs every case."""
     error_name: str
-    peak_bytes: Callable[[Shape, torch.dtype], int]
-    """About how much memory a case takes."""
+    elements: Callable[[Shape], int]
+    """About how many a case's input and result have."""
     workload: Callable[[Shape, torch.dtype, torch.device], Workload]
+
+    def peak_bytes(self, shape: Shape, dtype: torch.dtype) -> int:
+        """A round's inputs and results, and as much again as one of each for workspace."""
+        size = self.elements(shape) * dtype.itemsize
+        return (inputs_to_rotate(size) + 1) * size
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,7 @@ class Measurement:
     shape: Shape
     microseconds: dict[str, float]
     errors: dict[str, float]
+    in_graph: bool
 
     def speedup(self, rival: str | None = None) -> float:
         """Over a named rival, or over the fastest."""
@@ -80,10 +87,11 @@ def measure(suite: Suite, shape: Shape, dtype: torch.dtype, device: torch.device
     """Time a case's contenders, then check the results of the same calls."""
     torch.manual_seed(0)
     workload = suite.workload(shape, dtype, device)
-    seconds = median_seconds(workload.calls, workload.inputs, device)
+    in_graph = workload.in_graph and device.type == "cuda"
+    seconds = median_seconds(workload.calls, workload.inputs, device, in_graph)
     sample = workload.inputs[0]
     errors = {name: workload.error(sample, call(sample)) for name, call in workload.calls.items()}
-    return Measurement(shape, {name: 1e6 * time for name, time in seconds.items()}, errors)
+    return Measurement(shape, {name: 1e6 * time for name, time in seconds.items()}, errors, in_graph)
 
 
 def label(shape: Shape) -> str:

@@ -1,8 +1,9 @@
-"""Times of eager calls, as a user makes them: allocation and the host's work included."""
+"""Times of calls as a user makes them: eagerly, allocation and the host's work included, or in a CUDA graph."""
 
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from trilith._runtime.device import MIB, device_info
 
 _ROTATED_BYTES = 256 * MIB
 _MAX_INPUTS = 16
+_MAX_REPEATS = 4
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 15
 _SECONDS_FOR_ROUNDS = 0.5
 
@@ -21,31 +23,52 @@ def inputs_to_rotate(bytes_each: int) -> int:
     return max(1, min(_MAX_INPUTS, _ROTATED_BYTES // bytes_each))
 
 
+def rotation_of(make: Callable[[], Any], bytes_each: int) -> list[Any]:
+    """A round's inputs. A few large ones come again in turn, so that the round's first moments weigh little."""
+    distinct = [make() for _ in range(inputs_to_rotate(bytes_each))]
+    return distinct * min(_MAX_REPEATS, max(1, _MAX_INPUTS // len(distinct)))
+
+
 def median_seconds(
-    calls: Mapping[str, Callable[[Any], Any]], inputs: Sequence[Any], device: torch.device
+    calls: Mapping[str, Callable[[Any], Any]], inputs: Sequence[Any], device: torch.device, in_graph: bool = False
 ) -> dict[str, float]:
     """Each contender's time for one call. They take turns, since a GPU's clock follows its recent load."""
-    for call in calls.values():
-        _time_round(call, inputs, device)  # compiles, and fills the allocator's cache
-    rounds: list[dict[str, float]] = []
+    rounds: dict[str, Callable[[], Any]] = {name: partial(_each, call, inputs) for name, call in calls.items()}
+    for name, run in rounds.items():
+        _seconds(run, device)  # compiles, and fills the allocator's cache
+        if in_graph:
+            rounds[name] = _captured(run)
+    times: list[dict[str, float]] = []
     deadline = time.perf_counter() + _SECONDS_FOR_ROUNDS
-    while len(rounds) < _MIN_ROUNDS or (len(rounds) < _MAX_ROUNDS and time.perf_counter() < deadline):
-        rounds.append({name: _time_round(call, inputs, device) for name, call in calls.items()})
-    return {name: statistics.median(times[name] for times in rounds) / len(inputs) for name in calls}
+    while len(times) < _MIN_ROUNDS or (len(times) < _MAX_ROUNDS and time.perf_counter() < deadline):
+        times.append({name: _seconds(run, device) for name, run in rounds.items()})
+    return {name: statistics.median(each[name] for each in times) / len(inputs) for name in calls}
 
 
-def _time_round(call: Callable[[Any], Any], inputs: Sequence[Any], device: torch.device) -> float:
+def _each(call: Callable[[Any], Any], inputs: Sequence[Any]) -> list[Any]:
+    """The results are kept, so that each call writes to memory of its own."""
+    return [call(each) for each in inputs]
+
+
+def _captured(run: Callable[[], Any]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return graph.replay
+
+
+def _seconds(run: Callable[[], Any], device: torch.device) -> float:
     if device.type != "cuda":
         began = time.perf_counter()
-        _results = [call(each) for each in inputs]
+        run()
         return time.perf_counter() - began
 
-    stream = torch.cuda.current_stream(device)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    stream = torch.cuda.current_stream(device)
     torch.zeros(3 * device_info(device).l2_cache, dtype=torch.uint8, device=device)  # flushes L2
     wait_for(device)  # or the host would get ahead, and its share would not show
     start.record(stream)
-    _results = [call(each) for each in inputs]  # kept, so that each call writes to memory of its own
+    _results = run()  # freed once the clock has stopped
     end.record(stream)
     end.synchronize()
     return float(start.elapsed_time(end)) / 1e3

@@ -21,7 +21,7 @@ _STANDARD_OUTPUT = Path("-")
 
 
 def bench(
-    suite: Annotated[str | None, typer.Argument(metavar="[SUITE]", help=f"{', '.join(SUITES)}. [default: all]")] = None,
+    suite: Annotated[str | None, typer.Argument(metavar="[SUITE]", help="cholesky, gemm, blas, or one part.")] = None,
     shape: Annotated[list[str] | None, typer.Option(help="A shape such as 16x512; may be repeated.")] = None,
     dtype: Annotated[list[str] | None, typer.Option(help="A type such as float32; may be repeated.")] = None,
     json: Annotated[Path | None, typer.Option(help="Write the results to this file; - prints them instead.")] = None,
@@ -29,20 +29,16 @@ def bench(
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")] = None,
 ) -> None:
     """Time Trilith beside its rivals, and check the results."""
-    if suite is not None and suite not in SUITES:
-        raise CommandError(f"there is no suite {suite!r}; choose among {', '.join(SUITES)}")
     _check_outputs(json, plot)
     target = choose_device(device)
-    planned = [
-        (Series(each, each_type, []), _shapes_for(each, shape, target))
-        for each in (SUITES.values() if suite is None else [SUITES[suite]])
-        for each_type in _types_for(each, dtype)
-    ]
+    planned = _planned(_suites_named(suite), shape or [], dtype or [], target)
     remark_if_no_gpu(device)
+    if target.type == "cuda":
+        torch.cuda.set_device(target)  # CUDA graphs and cuBLAS use the current one
     _measure_all(planned, target)
     results = [series for series, _ in planned if series.measurements]
     if not results:
-        raise CommandError("no case fits in memory")
+        raise CommandError("nothing could be measured")
     _report(results, device_name(target), json, plot)
 
 
@@ -58,24 +54,39 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
             raise CommandError(f"--json and --plot are both {plot}, but each needs a file of its own")
 
 
-def _shapes_for(suite: Suite, requested: list[str] | None, device: torch.device) -> list[Shape]:
-    if not requested:
-        return list(suite.shapes if device.type == "cuda" else suite.cpu_shapes)
-    for text in requested:
-        if not re.fullmatch("x".join(["[1-9][0-9]{0,8}"] * len(suite.dimensions)), text):
-            raise CommandError(
-                f"--shape is {text!r}, but {suite.name} needs {' x '.join(suite.dimensions)}, "
-                f"such as {label(suite.shapes[0])}"
-            )
-    return [tuple(map(int, text.split("x"))) for text in requested]
+def _suites_named(name: str | None) -> list[Suite]:
+    suites = [suite for suite in SUITES if name in (None, suite.name, suite.name.partition("-")[0])]
+    if not suites:
+        raise CommandError(f"there is no suite {name!r}; choose among {', '.join(suite.name for suite in SUITES)}")
+    return suites
 
 
-def _types_for(suite: Suite, requested: list[str] | None) -> list[torch.dtype]:
-    known = {str(dtype).removeprefix("torch."): dtype for dtype in suite.dtypes}
-    for name in requested or ():
+def _planned(
+    suites: list[Suite], shapes: list[str], dtypes: list[str], device: torch.device
+) -> list[tuple[Series, list[Shape]]]:
+    """Each shape and type that is asked for goes to those suites that take it."""
+    for text in shapes:
+        if not any(_shape_for(suite, text) for suite in suites):
+            forms = {" x ".join(suite.dimensions): label(suite.shapes[0]) for suite in suites}
+            wanted = " or ".join(f"{form}, such as {example}" for form, example in forms.items())
+            raise CommandError(f"--shape is {text!r}, but this needs {wanted}")
+    all_series = [Series(suite, dtype, []) for suite in suites for dtype in suite.dtypes]
+    known = dict.fromkeys(series.type_name for series in all_series)
+    for name in dtypes:
         if name not in known:
-            raise CommandError(f"--dtype is {name!r}, but {suite.name} has {', '.join(known)}")
-    return [known[name] for name in requested or known]
+            raise CommandError(f"--dtype is {name!r}, but this has {', '.join(known)}")
+
+    def shapes_of(suite: Suite) -> list[Shape]:
+        if shapes:
+            return [shape for text in shapes if (shape := _shape_for(suite, text))]
+        return list(suite.shapes if device.type == "cuda" else suite.cpu_shapes)
+
+    return [(series, shapes_of(series.suite)) for series in all_series if not dtypes or series.type_name in dtypes]
+
+
+def _shape_for(suite: Suite, text: str) -> Shape | None:
+    fits = re.fullmatch("x".join(["[1-9][0-9]{0,8}"] * len(suite.dimensions)), text)
+    return tuple(map(int, text.split("x"))) if fits else None
 
 
 def _measure_all(planned: list[tuple[Series, list[Shape]]], device: torch.device) -> None:
@@ -87,10 +98,13 @@ def _measure_all(planned: list[tuple[Series, list[Shape]]], device: torch.device
         for done, (series, shape) in enumerate(cases):
             name = f"{series.suite.name} {label(shape)} {series.type_name}"
             progress.update(bar, description=name, completed=done, refresh=True)
-            if series.suite.peak_bytes(shape, series.dtype) <= free_bytes(device):
-                series.measurements.append(measure(series.suite, shape, series.dtype, device))
-            else:
+            if series.suite.peak_bytes(shape, series.dtype) > free_bytes(device):
                 remark(f"{name} does not fit in memory, and is left out")
+                continue
+            try:
+                series.measurements.append(measure(series.suite, shape, series.dtype, device))
+            except RuntimeError as error:  # a type that this GPU lacks, or a shape that a rival refuses
+                remark(f"{name} is left out: {str(error).splitlines()[0]}")
 
 
 def _report(results: list[Series], where: str, json: Path | None, plot: Path | None) -> None:

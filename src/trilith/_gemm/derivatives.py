@@ -1,5 +1,6 @@
 """Derivatives of a product. They are products themselves, so every order works."""
 
+import math
 from typing import Any
 
 import torch
@@ -46,7 +47,8 @@ def _summed_product(left: Tensor, right: Tensor, like: Tensor, precision: str) -
     """Left @ right, summed over the batch where `like` was broadcast."""
     if like.ndim == 2 and left.ndim > 2:
         # As one long sum, so that no product is stored for each member.
-        left, right = left.movedim(-2, 0).flatten(1), right.flatten(0, -2)
+        depth = math.prod(right.shape[:-1])
+        left, right = left.movedim(-2, 0).reshape(like.shape[0], depth), right.reshape(depth, like.shape[1])
     return _product(left, right, like.dtype, precision).sum_to_size(like.shape)
 
 

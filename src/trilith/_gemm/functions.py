@@ -171,7 +171,7 @@ def _columns_after(activation: str | None, x: Tensor, weight: Tensor) -> int:
 
 
 def _as_scale(name: str, value: Any, shape: Sequence[int], device: torch.device) -> Term:
-    if hasattr(value, "shape") and not isinstance(value, numbers.Real) and as_input(name, value).numel() != 1:
+    if value is not None and not isinstance(value, numbers.Real) and as_input(name, value).numel() != 1:
         return checks.as_term(name, value, shape, device)
     return checks.as_scalar(name, value, device)
 

@@ -17,6 +17,7 @@ from trilith._runtime import launcher
 from trilith._runtime.triton_kernel import Fixed, Pointer
 
 _OPERANDS = ("out", "a", "b", *TERMS)
+_SMALL_DEPTH = 128  # small calls also share a plan
 
 Listed = tuple[tuple[str, int], ...]
 """The operands whose members lie anywhere, in the order of their tables of offsets; and each table's unit."""
@@ -64,7 +65,8 @@ def launches_for(
     if given_plan:
         plan = plan_from(given_plan, dtype, precision, device)
     else:
-        plan = choose_plan(sizes, dtype, precision, device, None, may_pack=not listed)
+        planned = sizes._replace(k=max(sizes.k, _SMALL_DEPTH)) if operands.are_small else sizes
+        plan = choose_plan(planned, dtype, precision, device, None, may_pack=not listed)
     return launches_of(problem, sizes, plan, same_address, device)
 
 

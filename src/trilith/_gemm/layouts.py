@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from trilith._gemm.kernels.matrices import ABSENT, Matrices
-from trilith._runtime.triton_kernel import ALIGNMENT, Count, Number, Pointer
+from trilith._runtime.triton_kernel import ALIGNMENT, Count, Number, Pointer, map_leaves
+
+_SMALL_ELEMENTS = 80 * 80
 
 
 class Layout(NamedTuple):
@@ -55,6 +57,8 @@ class Operands:
 
     def __init__(self, described: Described) -> None:
         self.layouts = {name: Layout(*fields) for name, *fields in described}
+        self.are_small = all(math.prod(layout.shape) <= _SMALL_ELEMENTS for layout in self.layouts.values())
+        """Then the launch is the cost, so one compilation that knows nothing of layouts serves them all."""
         dimensions = len(self.layouts["out"].shape)
         self.rows = self._axis(-2)
         self.batch = _merged(self._axis(axis) for axis in range(-3, -dimensions - 1, -1))
@@ -79,9 +83,13 @@ class Operands:
     def matrices(self, name: str) -> Matrices:
         """An operand that is read or written a whole tile at a time."""
         layout = self.layouts[name]
-        data = Number(name) if layout.dtype is None else Pointer(name, layout.dtype, is_aligned=layout.is_aligned)
-        strides = tuple(axis.strides[name] for axis in self.batch)
-        return Matrices(data, strides if any(strides) else (), self.rows.strides[name], layout.stride(-1))
+        if layout.dtype is None:
+            return Matrices(Number(name))
+        batch_strides = tuple(axis.strides[name] for axis in self.batch)
+        strides = batch_strides if any(batch_strides) else (), self.rows.strides[name], layout.stride(-1)
+        if self.are_small:
+            return Matrices(Pointer(name, layout.dtype, is_aligned=False), *map_leaves(Count, strides))
+        return Matrices(Pointer(name, layout.dtype, is_aligned=layout.is_aligned), *strides)
 
     def term(self, name: str) -> Matrices:
         """An operand that may be left out, and is read only once along what it repeats."""

@@ -49,7 +49,9 @@ def pack(problem: Problem, plane_count: int, same_address: bool, starts_early: b
 
     def packing_of(source: Matrices, rows: Count) -> Packing:
         strides = source.batch_strides or (0,) * len(problem.batch)
-        batch = tuple(size if stride else Count(1) for size, stride in zip(problem.batch, strides, strict=True))
+        batch = tuple(
+            Count(1) if stride in (0, Count(0)) else size for size, stride in zip(problem.batch, strides, strict=True)
+        )
         members, width = math.prod(size.value for size in batch), plane_count * padded_depth
         padded_rows = _round_up(rows.value, SIDE.value)
         return Packing(

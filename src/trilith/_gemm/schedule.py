@@ -94,7 +94,7 @@ def _schedule(problem: Problem, planes: Planes, sizes: Sizes, plan: GemmPlan, de
         tile_columns=Fixed(columns),
         step=Fixed(step),
         way=way_of(plan.dtype, plan.precision, device),
-        steps_are_whole=sizes.k % step == 0,
+        steps_are_whole=problem.depth.counts_vectors and sizes.k % step == 0,
         tasks=Count(tasks),
         parts=Count(plan.split_k) if is_split else 1,
         partial_sums=Pointer("partial_sums", sum_type) if is_split else None,

@@ -140,6 +140,7 @@ def is_plain_call(*arguments: Any) -> bool:
             or (argument.requires_grad and torch.is_grad_enabled())
             or argument.is_neg()
             or argument._is_zerotensor()
+            or not torch._C._has_storage(argument)
             or argument.is_meta
         ):
             return False

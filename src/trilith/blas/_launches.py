@@ -79,7 +79,7 @@ def _geam(operands: Operands) -> TritonLaunch:
 
 def _fill_out(operands: Operands, triangle: str, kind: str) -> TritonLaunch:
     a, out, n = operands.matrices("a"), operands.matrices("out"), operands.rows.size
-    arguments = a, out, operands.batch_sizes(), size_along(n, 1), triangle, kind
+    arguments = a, out, operands.batch_sizes(), size_along(n, out.column_stride), triangle, kind
     return triton_launch(fill_out_kernel, _tiles(operands, n, n), *arguments, warps=8)
 
 
