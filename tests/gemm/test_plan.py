@@ -60,6 +60,20 @@ def test_kernels_compile_within_shared_memory_and_use_tensor_cores(monkeypatch, 
     assert "tf32" not in code
 
 
+@pytest.mark.parametrize(
+    ("out_dtype", "residual_dtype"),
+    [(torch.float32, None), (torch.half, torch.float32), (torch.half, torch.half), (FP8[0], torch.half)],
+    ids=type_name,
+)
+def test_the_widest_tiles_leave_room_for_any_epilogue(monkeypatch, out_dtype, residual_dtype):
+    monkeypatch.setattr(launcher, "current", recorder := Recorder("sm_90"))
+    x = torch.empty(4096, 4096, dtype=torch.half)
+    whole = residual_dtype and torch.empty_like(x, dtype=residual_dtype)
+    trilith.linear(x, x, residual=whole, residual_gate=whole, out_dtype=out_dtype)
+    (kernel,) = recorder.kernels
+    assert compile_for(kernel, ARCHITECTURES["sm_90"]).shared_bytes > 140_000
+
+
 @pytest.mark.parametrize("dtype", TYPES, ids=type_name)
 def test_named_tile_shapes(dtype):
     tiles = {

@@ -19,7 +19,7 @@ TILE_SHAPES = {"square": int.__eq__, "tall": int.__gt__, "wide": int.__lt__}
 THIN_ROWS = 64
 """Up to here a product's time is that of reading its other operand."""
 
-_RESERVED_SHARED_BYTES = 2 * KIB  # Triton's barriers
+RESERVED_SHARED_BYTES = 2 * KIB  # Triton's barriers
 _MIN_STEPS_IN_A_PART = 4
 _MAX_PARTS = 128
 
@@ -33,7 +33,7 @@ _GATHER_CLOCKS_PER_ENTRY = 0.8
 _MAX_WARPS = 12
 
 # Packing costs launches and three passes over the operands, which only a large and fat product earns back.
-_MIN_PRODUCTS_TO_PACK = 1 << 29
+_MIN_PRODUCTS_TO_PACK = 1 << 30
 _MIN_REUSE_TO_PACK = 192
 _MIN_DEPTH_TO_PACK = 128
 
@@ -137,15 +137,16 @@ def _warps(tile: Tile, arithmetic: Arithmetic) -> int:
 
 
 def _splits(tile: Tile, sizes: Sizes, device: DeviceInfo) -> list[int]:
-    """No split, or as many parts as give each SM one."""
-    idle_share = device.sm_count // max(1, sizes.tiles(*tile[:2]))
-    return [1, max(1, min(idle_share, sizes.k // (_MIN_STEPS_IN_A_PART * tile[2]), _MAX_PARTS))]
+    """No split, or as many parts as give each SM one or two."""
+    most = min(sizes.k // (_MIN_STEPS_IN_A_PART * tile[2]), _MAX_PARTS)
+    tiles = max(1, sizes.tiles(*tile[:2]))
+    return [max(1, min(each * device.sm_count // tiles, most)) for each in (0, 1, 2)]
 
 
 def _stages(tile: Tile, parts: int, sizes: Sizes, arithmetic: Arithmetic, device: DeviceInfo) -> int:
     """A block alone on its SM needs a long pipeline; others leave room for a second. 0 if the tile is too large."""
     rows, columns, step = tile
-    fit = (device.shared_memory - _RESERVED_SHARED_BYTES) // _step_bytes(tile, arithmetic)
+    fit = (device.shared_memory - RESERVED_SHARED_BYTES) // _step_bytes(tile, arithmetic)
     if sizes.k <= 2 * step:
         wanted = 2
     elif sizes.tiles(rows, columns) * parts > device.sm_count:

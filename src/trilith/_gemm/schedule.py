@@ -9,16 +9,15 @@ from trilith._gemm.kernels.planes import Planes
 from trilith._gemm.kernels.product import Problem, Schedule, gather_kernel, product_kernel
 from trilith._gemm.kernels.stream import starts_early
 from trilith._gemm.packing import NOT_PACKED, pack
-from trilith._gemm.plan import THIN_ROWS, GemmPlan, Sizes
+from trilith._gemm.plan import RESERVED_SHARED_BYTES, THIN_ROWS, GemmPlan, Sizes
 from trilith._gemm.tile_maps import with_tile_map
-from trilith._runtime.device import KIB, DeviceInfo
+from trilith._runtime.device import DeviceInfo
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.triton_kernel import Count, Fixed, Pointer, TritonLaunch, triton_launch
 
 _MAX_PROGRAMS = 1 << 30
-_MAX_PARTIAL_SUMS = 1 << 23
+_MAX_PARTIAL_SUMS = 1 << 24
 _GATHERED_ENTRIES = 1024
-_EPILOGUE_SHARED_BYTES = 66 * KIB
 
 
 class Launches(NamedTuple):
@@ -82,7 +81,7 @@ def _schedule(problem: Problem, planes: Planes, sizes: Sizes, plan: GemmPlan, de
 
     # Tiles this large have an SM to themselves, so nothing else hides their stores.
     pipeline_bytes = plan.stages * (rows + columns) * step * plan.dtype.itemsize
-    has_room = pipeline_bytes + _EPILOGUE_SHARED_BYTES <= device.shared_memory
+    has_room = pipeline_bytes + _epilogue_bytes(problem, rows * columns) <= device.shared_memory
     overlaps_tiles = rows * columns > 128 * 128 and has_room and has_row_map and is_whole and tasks > device.sm_count
     # Not with a table of offsets, which earlier work may still be writing.
     is_thin = sizes.m <= THIN_ROWS and tasks <= device.sm_count and problem.b.offsets is None and not is_packed
@@ -100,5 +99,13 @@ def _schedule(problem: Problem, planes: Planes, sizes: Sizes, plan: GemmPlan, de
         partial_sums=Pointer("partial_sums", sum_type) if is_split else None,
         overlaps_tiles=overlaps_tiles and not is_split and not is_packed,
         shifts_last_rows=has_row_map and is_whole and sizes.m >= rows,
+        invites_next=rows * columns <= 64 * 64,
         prefetches_b=starts_early(device) and is_thin and b_stays_in_l2 and problem.b.column_stride == 1,
     )
+
+
+def _epilogue_bytes(problem: Problem, entries: int) -> int:
+    """Whole tiles pass through shared memory between the tensor core's layout and memory's."""
+    whole = (problem.out, problem.epilogue.addend, problem.epilogue.gate)
+    widest = max(each.data.dtype.itemsize for each in whole if each.row_stride is not None)
+    return entries * max(2, widest) + RESERVED_SHARED_BYTES

@@ -1,11 +1,11 @@
 """Questions about strides, answered without touching the data."""
 
+import functools
 from collections.abc import Sequence
 from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 from torch import Tensor
 
 _MAX_OVERLAP_WORK = 100_000
@@ -31,9 +31,15 @@ def batch_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
     return axes[-1][1] if axes else 0
 
 
+@functools.lru_cache(maxsize=4096)
+def elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """From the first element to the last, both included."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def same_view(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors have the same elements at the same addresses."""
-    if (first.data_ptr(), first.shape, first.dtype) != (second.data_ptr(), second.shape, second.dtype):
+    if first.data_ptr() != second.data_ptr() or (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     axes = zip(first.shape, first.stride(), second.stride(), strict=True)
     return all(size == 1 or one == other for size, one, other in axes)
@@ -41,15 +47,15 @@ def same_view(first: Tensor, second: Tensor) -> bool:
 
 def overlap(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors on one device share a byte. Disjoint blocks of one matrix do not."""
-    one, other = first.untyped_storage(), second.untyped_storage()
-    if one.data_ptr() + one.nbytes() <= other.data_ptr() or other.data_ptr() + other.nbytes() <= one.data_ptr():
+    (start, end), (other_start, other_end) = _bounds(first), _bounds(second)
+    if end <= other_start or other_end <= start:
         return False
     return _share_addresses(_addresses_of(first), _addresses_of(second))
 
 
 def overlapping_pair(tensors: Sequence[Tensor], written: int) -> tuple[int, int] | None:
     """The indices of one of the first `written` tensors and another that it overlaps, if there are such."""
-    bounds = [(*byte_bounds(_addresses_of(tensor)), index) for index, tensor in enumerate(tensors) if tensor.numel()]
+    bounds = [(*_bounds(tensor), index) for index, tensor in enumerate(tensors) if tensor.numel()]
     open_ranges: list[tuple[int, int]] = []
     for start, end, index in sorted(bounds):
         open_ranges = [(other_end, other) for other_end, other in open_ranges if other_end > start]
@@ -71,6 +77,12 @@ def overlaps_itself(tensor: Tensor) -> bool:
             return True
         rest = rest[0, ...]
     return False
+
+
+def _bounds(tensor: Tensor) -> tuple[int, int]:
+    """Its first byte's address, and the one after its last."""
+    start = tensor.data_ptr()
+    return start, start + elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def _addresses_of(tensor: Tensor) -> np.ndarray:

@@ -135,13 +135,15 @@ def is_plain_call(*arguments: Any) -> bool:
     ):
         return False
     for argument in arguments:
-        if isinstance(argument, Tensor) and (
-            type(argument) not in _PLAIN_TYPES
-            or (argument.requires_grad and torch.is_grad_enabled())
-            or argument.is_neg()
-            or argument._is_zerotensor()
-            or not torch._C._has_storage(argument)
-            or argument.is_meta
-        ):
+        if type(argument) in _PLAIN_TYPES:
+            if (
+                (argument.requires_grad and torch.is_grad_enabled())
+                or argument.is_neg()
+                or argument.is_meta
+                or argument._is_zerotensor()
+                or not torch._C._has_storage(argument)
+            ):
+                return False
+        elif argument is not None and isinstance(argument, Tensor):
             return False
     return True

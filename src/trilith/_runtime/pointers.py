@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trilith._runtime.device import Device, gpu_index
 from trilith._runtime.errors import ArgumentError, ArgumentTypeError
+from trilith._runtime.layouts import elements_spanned
 
 _LIMIT = 1 << 63
 
@@ -83,8 +84,7 @@ def _checked_counts(name: str, given: Iterable[int]) -> tuple[int, ...]:
 def _bytes_spanned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> int:
     if len(strides) != len(shape):
         raise ArgumentError(f"strides is {strides}, but shape {shape} needs {len(shape)} of them")
-    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return 0 if 0 in shape else (last + 1) * dtype.itemsize
+    return elements_spanned(shape, strides) * dtype.itemsize
 
 
 def _device_holding(address: int, size: int, device: Device) -> torch.device:

@@ -11,9 +11,8 @@ from cuda.bindings import driver
 from trilith._runtime.driver import LoadedImage, context_of
 from trilith._runtime.errors import LaunchError
 from trilith._runtime.triton_compiler import SCRATCH_POINTERS, TritonImage
-from trilith._runtime.triton_kernel import Number, Pointer, TileMap, TritonLaunch
+from trilith._runtime.triton_kernel import TileMap, TritonLaunch
 
-_NULL_SCRATCH = (0,) * SCRATCH_POINTERS
 _ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 
 
@@ -28,20 +27,29 @@ class LoadedTritonKernel(LoadedImage):
         self._boxes = [(tuple(about["block_size"]), about["swizzle"]) for about in image.tile_maps]
 
     def launch(self, launch: TritonLaunch, values: Mapping[str, Any]) -> None:
-        """Queue the kernel. Each parameter gets 64 bits, of which the driver reads as many as it needs."""
-        parameters = array("q", launch.parameters + _NULL_SCRATCH)
-        first, count = parameters.buffer_info()
-        addresses = array("q", range(first, first + 8 * count, 8))
-        tile_maps: list[driver.CUtensorMap] = []
-        for place, blank in launch.blanks:
-            if isinstance(blank, Pointer):
-                parameters[place] = values[blank.name] + blank.offset
-            elif isinstance(blank, Number):
-                struct.pack_into("d", parameters, 8 * place, values[blank.name])
-            else:
-                tile_maps.append(_encoded(blank, values[blank.data.name], self._device, *self._boxes[len(tile_maps)]))
-                addresses[place] = tile_maps[-1].getPtr()
+        """Queue the kernel. A thread holds its buffers alone, until the driver has copied them."""
+        try:
+            buffers = launch.idle_buffers.pop()
+        except IndexError:
+            buffers = _buffers_for(launch)
+        parameters, addresses = buffers
+        for place, name, offset in launch.pointers:
+            parameters[place] = values[name] + offset
+        for place, name in launch.numbers:
+            struct.pack_into("d", parameters, 8 * place, values[name])
+        in_use: list[Any] = []
+        for place, tiles in launch.tile_maps:
+            in_use.append(_encoded(tiles, values[tiles.data.name], self._device, *self._boxes[len(in_use)]))
+            addresses[place] = in_use[-1].getPtr()
         self.start(launch.programs, self._threads, self._shared_bytes, addresses.buffer_info()[0])
+        launch.idle_buffers.append(buffers)
+
+
+def _buffers_for(launch: TritonLaunch) -> tuple["array[int]", "array[int]"]:
+    """The parameters, and their addresses. Each gets 64 bits, of which the driver reads as many as it needs."""
+    parameters = array("q", launch.parameters + (0,) * SCRATCH_POINTERS)
+    first, count = parameters.buffer_info()
+    return parameters, array("q", range(first, first + 8 * count, 8))
 
 
 @functools.lru_cache(maxsize=4096)  # PyTorch's allocator keeps returning the same addresses

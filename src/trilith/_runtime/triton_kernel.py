@@ -102,8 +102,13 @@ class TritonLaunch(NamedTuple):
     programs: int
     arguments: tuple[Any, ...]
     parameters: tuple[int, ...]
-    """With zeros where `blanks` go."""
-    blanks: tuple[tuple[int, Pointer | Number | TileMap], ...]
+    """With zeros at the places that the next three fields list."""
+    pointers: tuple[tuple[int, str, int], ...]
+    """Each with its name and offset."""
+    numbers: tuple[tuple[int, str], ...]
+    tile_maps: tuple[tuple[int, TileMap], ...]
+    idle_buffers: list[Any]
+    """For the driver's side to reuse."""
 
 
 def triton_launch(function: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1) -> TritonLaunch:
@@ -119,7 +124,10 @@ def triton_launch(function: Any, programs: int, *arguments: Any, warps: int = 4,
         elif isinstance(known_of(leaf), Typed):
             parameters.append(leaf.value if isinstance(leaf, Count) else leaf)
     kernel = _kernel(function, map_leaves(known_of, arguments), warps, stages)
-    return TritonLaunch(kernel, programs, arguments, tuple(parameters), tuple(blanks))
+    pointers = tuple((place, leaf.name, leaf.offset) for place, leaf in blanks if isinstance(leaf, Pointer))
+    numbers = tuple((place, leaf.name) for place, leaf in blanks if isinstance(leaf, Number))
+    tile_maps = tuple((place, leaf) for place, leaf in blanks if isinstance(leaf, TileMap))
+    return TritonLaunch(kernel, programs, arguments, tuple(parameters), pointers, numbers, tile_maps, [])
 
 
 def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

@@ -49,7 +49,7 @@ class Planes(NamedTuple):
 @triton.jit
 def measure_kernel(planes: Planes, starts_early: tl.constexpr) -> None:
     """Raise the peaks, which start at zero."""
-    await_earlier_work(starts_early)
+    await_earlier_work(starts_early, True)
     tile = tl.program_id(0)
     if tile < planes.a.tiles:
         _measure(planes.a, tile, planes.depth)
@@ -60,7 +60,7 @@ def measure_kernel(planes: Planes, starts_early: tl.constexpr) -> None:
 @triton.jit
 def pack_kernel(planes: Planes, batch: tl.tuple, starts_early: tl.constexpr) -> None:
     """Write the verdicts and the planes. It goes backwards, to start with what is still in the cache."""
-    await_earlier_work(starts_early)
+    await_earlier_work(starts_early, True)
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     if tile < planes.a.tiles:
         _pack(planes.a, tile, planes)

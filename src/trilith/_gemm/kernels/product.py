@@ -50,6 +50,8 @@ class Schedule(NamedTuple):
     """A program loads its next tile while it stores the last."""
     shifts_last_rows: Any
     """The last tile moves up to end at the last row, since the copy engine is slow beyond an edge."""
+    invites_next: Any
+    """The next kernel may start at once. Beside large tiles its blocks would be placed badly."""
     prefetches_b: Any
 
 
@@ -58,7 +60,7 @@ def product_kernel(problem: Problem, schedule: Schedule, planes: Planes, starts_
     """A program takes one task; or, with fewer programs than tasks, several in turn."""
     if schedule.prefetches_b:
         _prefetch_b(problem, schedule)
-    await_earlier_work(starts_early)
+    await_earlier_work(starts_early, schedule.invites_next)
     for task in tl.range(tl.program_id(0), schedule.tasks, tl.num_programs(0), flatten=schedule.overlaps_tiles):
         tile = _tile_for(task, problem, schedule)
         if problem.out_triangle is None or _reaches(tile, schedule, problem.out_triangle):
@@ -77,7 +79,7 @@ def gather_kernel(problem: Problem, schedule: Schedule, slice_rows: tl.constexpr
     slices = schedule.tile_rows // slice_rows
     first_task, first_row = tl.program_id(0) // slices * schedule.parts, tl.program_id(0) % slices * slice_rows
     tile = _tile_for(first_task, problem, schedule)
-    await_earlier_work(starts_early)
+    await_earlier_work(starts_early, schedule.invites_next)
     if problem.out_triangle is None or _reaches(tile, schedule, problem.out_triangle):
         rows_in_tile = first_row + tl.arange(0, slice_rows)
         total = tl.load(_partial_sums(schedule, first_task, rows_in_tile))

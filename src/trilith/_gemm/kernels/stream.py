@@ -13,11 +13,12 @@ def starts_early(device: DeviceInfo) -> bool:
 
 
 @triton.jit
-def await_earlier_work(starts_early: tl.constexpr) -> None:
+def await_earlier_work(starts_early: tl.constexpr, invites_next: tl.constexpr) -> None:
     """Call before touching memory. The launcher starts a kernel early if it finds this wait in it."""
     if starts_early:
         cuda.gdc_wait()
-        cuda.gdc_launch_dependents()
+        if invites_next:
+            cuda.gdc_launch_dependents()
 
 
 @triton.jit
