@@ -10,8 +10,8 @@ from trilith._runtime.operands import Precision
 _LOADED_BYTES_PER_CLOCK = 64
 _WIDENED_PER_CLOCK = 8
 _PLAIN_PRODUCTS_PER_CLOCK = 64
-_SHORT_TILE_SLOWDOWN = 3
-_FP8_SETTLING_CLOCKS = 2e-4
+_SHORT_TILE_SLOWDOWN = {2: 2.5, 1: 4}  # by the bytes of an entry
+_FP8_SETTLING_CLOCKS = 2.5e-4
 _HALF_PRODUCTS_PER_CLOCK = {(8, 0): 1024, (9, 0): 2048, (10, 0): 2048}
 _HALF_PRODUCTS_PER_CLOCK_ELSEWHERE = 512
 
@@ -75,7 +75,7 @@ def arithmetic_of(dtype: torch.dtype, precision: Precision, planes: int, device:
         best_entries=128 * 256 if takes_wide_tiles else 128 * 128,
         best_warps=8 if takes_wide_tiles else 4,
         max_entries=128 * 256,
-        short_tile_slowdown=_SHORT_TILE_SLOWDOWN if device.has_wgmma else 1,
+        short_tile_slowdown=_SHORT_TILE_SLOWDOWN[size] if device.has_wgmma else 1,
         settling_clocks=_FP8_SETTLING_CLOCKS if way == "precise fp8" else 0,
     )
 

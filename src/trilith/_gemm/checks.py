@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trilith._gemm.plan import GemmPlan
-from trilith._gemm.request import Term
+from trilith._gemm.request import Term, batch_of_product
 from trilith._gemm.support import ALL_TYPES, FLOAT_TYPES, FP8_TYPES
 from trilith._runtime.errors import ArgumentError, ArgumentTypeError, UnsupportedArgumentError
 from trilith._runtime.layouts import broadcast_shapes
@@ -37,7 +37,7 @@ def check_alike(name: str, tensor: Tensor, first_name: str, first: Tensor) -> No
 
 def product_shape(a: Sequence[int], b: Sequence[int], described: str) -> tuple[int, ...]:
     """The shape of a product of two batches of matrices. `described` names them in a message."""
-    batch = broadcast_shapes(a[:-2], b[:-2])
+    batch = batch_of_product(a, b)
     if a[-1] != b[-2] or batch is None:
         raise ArgumentError(f"{described} has shapes {tuple(a)} and {tuple(b)}, which cannot be multiplied")
     return *batch, a[-2], b[-1]

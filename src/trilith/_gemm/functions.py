@@ -42,14 +42,17 @@ def matmul(
     a, b = checks.as_operand("a", a, 1), checks.as_operand("b", b, 1)
     checks.check_alike("b", b, "a", a)
     check_precision(precision)
-    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    left, right, added_axes = a, b, []
+    if a.ndim == 1:
+        left, added_axes = a[None], [-2]
+    if b.ndim == 1:
+        right, added_axes = b[:, None], [*added_axes, -1]
     shape = checks.product_shape(left.shape, right.shape, "a @ b")
     dtype = _result_type(a, out_dtype, out)
     arguments: Sequence[Any] = left, right, dtype, precision, checks.plan_numbers(plan, a.dtype, precision)
     operator = MATMUL
     if a.dtype in FP8_TYPES or dtype in FP8_TYPES:  # too coarse to differentiate
         operator, arguments = PRODUCT, Product(*arguments)
-    added_axes = [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
     return _run(operator, arguments, shape, added_axes, out, {"a": a, "b": b}, None)
 
 

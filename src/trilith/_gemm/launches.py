@@ -34,7 +34,7 @@ def multiply_into(out: Tensor, product: Product, listed: Listed = (), offsets: T
 
     workspaces = []  # PyTorch may reuse them once they are dropped, but only for later work on this stream
     for name, words in launches.zeroed.items():
-        workspaces.append(out.new_zeros(words, dtype=torch.int32))
+        workspaces.append(torch.zeros(words, dtype=torch.int32, device=out.device))
         values[name] = workspaces[-1].data_ptr()
     for name, words in launches.uninitialised.items():
         workspaces.append(out.new_empty_strided((words,), (1,), dtype=torch.int32))

@@ -1,7 +1,11 @@
 """The two operators of the engine: `matmul`, which has derivatives, and `product`, which has everything else."""
 
+import functools
+import importlib
+from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trilith._gemm import definition
@@ -13,7 +17,7 @@ from trilith._runtime.operators import Operator, broadcasting_rule, declare
 
 def _compute(*fields: Any) -> Tensor:
     product = Product(*fields)
-    out = product.a.new_empty(product.result_shape(), dtype=product.dtype)
+    out = _result_of(product)
     if product.out_triangle:
         out.copy_(out.new_zeros(()) if product.addend is None else product.addend)
     multiply_into(out, product)
@@ -21,8 +25,11 @@ def _compute(*fields: Any) -> Tensor:
 
 
 def _allocate(*fields: Any) -> Tensor:
-    product = Product(*fields)
-    return product.a.new_empty(product.result_shape(), dtype=product.dtype)
+    return _result_of(Product(*fields))
+
+
+def _result_of(product: Product) -> Tensor:
+    return torch.empty(*product.result_shape(), dtype=product.dtype, device=product.a.device)
 
 
 def _fill(out: Tensor, *fields: Any) -> None:
@@ -34,11 +41,15 @@ def multiply_into(out: Tensor, product: Product) -> None:
     if out.numel() == 0:
         return
     if launcher.current.runs_kernels_on(out):
-        import trilith._gemm.launches as launches  # it imports Triton
-
-        launches.multiply_into(out, product)
+        _launches().multiply_into(out, product)
     else:
         definition.multiply_into(out, product)
+
+
+@functools.cache
+def _launches() -> ModuleType:
+    """Imported late, since it imports Triton."""
+    return importlib.import_module("trilith._gemm.launches")
 
 
 def _declare(name: str, schema: str, derivatives: Any) -> Operator:

@@ -26,10 +26,10 @@ _MAX_PARTS = 128
 # The cost model, in clocks of one SM, as measured on an H100.
 _UNHIDDEN_SHARE = 0.33
 _STEP_CLOCKS = 100
-_TASK_CLOCKS = 1700
+_TASK_CLOCKS = 3000
 _STORE_CLOCKS = 0.125
-_GATHER_CLOCKS = 2600
-_GATHER_CLOCKS_PER_ENTRY = 0.8
+_GATHER_CLOCKS = 2000
+_GATHER_CLOCKS_PER_ENTRY = 1
 _MAX_WARPS = 12
 
 # Packing costs launches and three passes over the operands, which only a large and fat product earns back.
@@ -159,17 +159,19 @@ def _stages(tile: Tile, parts: int, sizes: Sizes, arithmetic: Arithmetic, device
 def _clocks(plan: GemmPlan, sizes: Sizes, arithmetic: Arithmetic, device: DeviceInfo) -> float:
     rows, columns, step = plan.tile
     multiplying = rows * columns * step / arithmetic.products_per_clock
-    multiplying *= arithmetic.short_tile_slowdown if rows < 64 else 1
+    settling = rows * columns * step * arithmetic.settling_clocks
+    if rows < 64:  # the older instruction is slower, but sums in full
+        multiplying, settling = multiplying * arithmetic.short_tile_slowdown, 0
     loading = (rows + columns) * step / arithmetic.loads_per_clock
     step_clocks = max(multiplying, loading) + _UNHIDDEN_SHARE * min(multiplying, loading)
     steps, entries = -(-sizes.k // (step * plan.split_k)), rows * columns
     busy = steps * step_clocks + entries * _STORE_CLOCKS
-    waiting = steps * (_STEP_CLOCKS + entries * step * arithmetic.settling_clocks) + _TASK_CLOCKS
+    waiting = steps * (_STEP_CLOCKS + settling) + _TASK_CLOCKS
 
     # Blocks that share an SM fill each other's waits.
     tasks_per_sm = max(1, -(-sizes.tiles(rows, columns) * plan.split_k // device.sm_count))
     resident = min(_MAX_WARPS // plan.warps, device.shared_memory // (plan.stages * _step_bytes(plan.tile, arithmetic)))
-    gathering = _GATHER_CLOCKS + entries * _GATHER_CLOCKS_PER_ENTRY if plan.split_k > 1 else 0
+    gathering = _GATHER_CLOCKS + tasks_per_sm * entries * _GATHER_CLOCKS_PER_ENTRY if plan.split_k > 1 else 0
     return tasks_per_sm * busy + -(-tasks_per_sm // max(1, resident)) * waiting + gathering
 
 

@@ -15,6 +15,11 @@ GATED_ACTIVATIONS = {"geglu": "gelu_tanh", "swiglu": "silu"}
 ACTIVATIONS = ("relu", "gelu_tanh", "silu", *GATED_ACTIVATIONS)
 
 
+def batch_of_product(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
+    """What two shapes' leading dimensions broadcast to, if they do."""
+    return () if len(a) == len(b) == 2 else broadcast_shapes(a[:-2], b[:-2])
+
+
 class Product(NamedTuple):
     """(beta * addend + gate * activation(alpha * row_scale * column_scale * (a @ b) + bias)) / out_scale.
 
@@ -46,7 +51,7 @@ class Product(NamedTuple):
         """A gated activation halves the columns."""
         a, b = self.a.shape, self.b.shape
         columns = b[-1] // 2 if self.activation in GATED_ACTIVATIONS else b[-1]
-        return *(broadcast_shapes(a[:-2], b[:-2]) or ()), a[-2], columns
+        return *(batch_of_product(a, b) or ()), a[-2], columns
 
 
 FIRST_TERM = Product._fields.index("alpha")

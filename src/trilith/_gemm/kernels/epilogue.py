@@ -97,5 +97,5 @@ def _activated(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     elif activation == "silu":
         x = x / (1 + tl.exp(-x))
     elif activation == "gelu_tanh":
-        x = x / (1 + tl.exp(-_GELU_SLOPE * x * (1 + _GELU_CUBIC * x * x)))
+        x = x / (1 + tl.exp(-x * _GELU_SLOPE * (1 + x * x * _GELU_CUBIC)))
     return x
