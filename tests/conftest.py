@@ -10,7 +10,7 @@ import torch
 from support.emulator import Emulator
 
 import trilith
-from trilith._gemm import launches, plan
+from trilith._gemm import launches, plan, repeats
 from trilith._runtime import launcher
 
 pytest.register_assert_rewrite("support.contract", "support.products")
@@ -95,6 +95,7 @@ def always_packs(monkeypatch):
 def forget_plans():
     plan.choose_plan.cache_clear()
     launches.launches_for.cache_clear()
+    repeats.KNOWN.clear()
 
 
 @pytest.fixture

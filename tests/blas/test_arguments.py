@@ -20,6 +20,8 @@ REFUSALS = [
     (lambda: blas.gemm(A, b := ones(3, 2), b), "c overlaps b"),
     (lambda: blas.gemm(A, B, c := ones(3, 2), alpha=c[0, 0]), "c overlaps alpha"),
     (lambda: blas.gemm(A, B, alpha=1j), "alpha is 1j"),
+    (lambda: blas.gemm(A, B, ones(3, 2), beta=None), "beta is None"),
+    (lambda: blas.gemm_batched([A[None]], [B]), r"a_list\[0\] has shape \(1, 3, 3\), but must be one matrix"),
     (lambda: blas.gemm(A, ones(3)), "b has shape .* at least 2"),
     (lambda: blas.gemm(ones(3, 3, requires_grad=True), B), "this function has none"),
     (lambda: blas.geam(A, B), r"b has shape \(3, 2\), but must match a"),

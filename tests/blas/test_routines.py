@@ -189,3 +189,10 @@ def test_compiled_and_mapped_calls_agree_with_eager_ones(name):
     target = c[0].clone()
     torch.compile(call, fullgraph=True, backend="aot_eager")(a[0].clone(), b[0].clone(), target)
     torch.testing.assert_close(target, expected[0])
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_trsm_scales_before_it_solves(any_device, size):
+    a, b = size * torch.eye(3, device=any_device), torch.full((3, 2), 1 / size, device=any_device)
+    for alpha in (size, a[0, 0].clone()):
+        torch.testing.assert_close(blas.trsm(a, b, upper=True, alpha=alpha), b, rtol=1e-6, atol=0)

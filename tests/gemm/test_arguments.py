@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,13 @@ X, W = ones(4, 3), ones(6, 3)
 
 REFUSALS = [
     (lambda: matmul(X, W), r"shapes \(4, 3\) and \(6, 3\), which cannot"),
+    (lambda: matmul(ones(3), ones(4)), r"shapes \(3,\) and \(4,\), which cannot"),
+    (lambda: matmul(X, W.mT, out_dtype="float32"), "out_dtype is 'float32'"),
+    (lambda: matmul(X, W.mT, plan=replace(plan(), split_k=0)), "split_k=0.* cannot run"),
+    (lambda: matmul(X, W.mT, plan=replace(plan(), tile=(48, 64, 32))), r"tile=\(48, 64, 32\).* cannot run"),
+    (lambda: matmul(X, W.mT, plan=replace(plan(), warps=12)), "warps=12.* cannot run"),
+    (lambda: matmul(X, W.mT, plan=replace(plan(), stages=99)), "stages=99.* cannot run"),
+    (lambda: linear(X, W, beta=None), "beta is None"),
     (lambda: matmul(ones(2, 1, 1), ones(3, 1, 1)), "cannot be multiplied"),
     (lambda: matmul(ones(), X), "a has shape .*at least 1"),
     (lambda: matmul(X.int(), W.mT.int()), "a is torch.int32"),

@@ -6,7 +6,9 @@ import torch
 from support.products import FLOATS, FP8, type_name
 
 import trilith
+from trilith._gemm import launches
 from trilith._runtime import launcher
+from trilith._runtime.compiler import image_of
 from trilith._runtime.device import ARCHITECTURES
 from trilith._runtime.triton_compiler import compile_for
 
@@ -24,6 +26,9 @@ class Recorder(launcher.Launcher):
 
     def launch(self, launch, device, values):
         self.kernels.add(launch.kernel)
+
+    def zero(self, address, words, device):
+        pass
 
 
 def supports(architecture, dtype):
@@ -47,6 +52,7 @@ def test_kernels_compile_within_shared_memory_and_use_tensor_cores(monkeypatch, 
             trilith.plan_gemm(1, 1, 1, dtype, device=architecture)
         return
     monkeypatch.setattr(launcher, "current", recorder := Recorder(architecture))
+    monkeypatch.setattr(launches, "suits_ring", lambda _: False)
     for m, n, k in ((4096, 4096, 4096), (10, 1024, 8192)):
         x, weight, residual = (torch.empty(shape, dtype=dtype) for shape in ((m, k), (n, k), (m, n)))
         trilith.linear(x, weight, activation="silu", residual=None if dtype in FP8 else residual)
@@ -69,9 +75,19 @@ def test_the_widest_tiles_leave_room_for_any_epilogue(monkeypatch, out_dtype, re
     monkeypatch.setattr(launcher, "current", recorder := Recorder("sm_90"))
     x = torch.empty(4096, 4096, dtype=torch.half)
     whole = residual_dtype and torch.empty_like(x, dtype=residual_dtype)
-    trilith.linear(x, x, residual=whole, residual_gate=whole, out_dtype=out_dtype)
+    plan = trilith.plan_gemm(4096, 4096, 4096, torch.half, tile="wide", device="sm_90")
+    trilith.linear(x, x, residual=whole, residual_gate=whole, out_dtype=out_dtype, plan=plan)
     (kernel,) = recorder.kernels
     assert compile_for(kernel, ARCHITECTURES["sm_90"]).shared_bytes > 140_000
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS[1:], *FP8], ids=type_name)
+def test_the_ring_kernel_compiles_for_every_type_of_addend_and_result(monkeypatch, dtype):
+    monkeypatch.setattr(launcher, "current", recorder := Recorder("sm_90"))
+    a, c = torch.empty(4096, 512, dtype=FP8[0]), torch.empty(4096, 4096, dtype=dtype)
+    trilith.blas.gemm(a, a.mT, c, alpha=2, beta=torch.ones((), dtype=torch.float64))
+    (kernel,) = recorder.kernels
+    assert image_of(kernel, "sm_90a").startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=type_name)

@@ -28,6 +28,11 @@ OPERANDS = {
     "huge by tiny": lambda: (torch.randn(N, K) * 1e35, torch.randn(K, N) * 1e-35),
     "subnormal": lambda: (torch.randn(N, K) * 1e-41, torch.randn(K, N) * 1e30),
     "kernel matrices": lambda: (sorted_rbf(K, 1e-4)[:N].float(), sorted_rbf(K, 1e-4)[:, :N].float().contiguous()),
+    "a kernel matrix by its factor": lambda: (
+        sorted_rbf(K, 1e-4).float(),
+        torch.linalg.cholesky(sorted_rbf(K, 1e-4)).float(),
+    ),
+    "nearly diagonal": lambda: (torch.eye(N, K) + 1e-20 * torch.rand(N, K), torch.randn(K, N)),
     "blank rows": lambda: (torch.randn(N, K).tril(-5), torch.randn(K, N)),
 }
 
@@ -52,6 +57,15 @@ def test_features_in_mixed_units_lose_nothing(device, count):
     scaled = a * units.to(device), b / units.to(device)[:, None]
     assert_float32_contract(a, b, trilith.matmul(*scaled))
     assert went_the_exact_way(*scaled) == (count > 2)
+
+
+@pytest.mark.parametrize("unit", [2.0**-28, 2.0**-40])
+def test_outliers_do_not_hide_mixed_units(device, unit):
+    units = torch.tensor([1, unit]).repeat(K // 2)
+    a, b = torch.randn(N, K) * units, torch.randn(K, N) / units[:, None]
+    a[:3, 1::2], b[::2, :3] = 1, 1 / unit
+    a, b = a.to(device), b.to(device)
+    assert relative_error(trilith.matmul(a, b)[3:, 3:], a[3:].double() @ b[:, 3:].double()) < 3e-7
 
 
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])

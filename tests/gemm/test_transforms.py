@@ -25,6 +25,16 @@ def test_gradients_through_the_kernels_keep_their_operands_type(device):
     assert_rounded_once(gradients[1], (a.double().mT @ weights.double()).sum(0))
 
 
+@pytest.mark.parametrize("weight_batch", [(), (1, 1), (2, 1)], ids=str)
+def test_a_broadcast_operand_s_gradient_is_one_long_sum(weight_batch):
+    x, weight = torch.randn(2, 50, 1, 30), torch.randn(*weight_batch, 30, 30, requires_grad=True)
+    loss = trilith.matmul(x, weight).sum()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        (gradient,) = torch.autograd.grad(loss, weight)
+    assert max(event.cpu_memory_usage for event in profile.events()) < 50 * 30 * 30 * x.itemsize
+    torch.testing.assert_close(gradient, *torch.autograd.grad((x @ weight).sum(), weight))
+
+
 def test_vmap_over_any_argument(any_device):
     x, weights, biases = (
         random(*shape, dtype=torch.float64, device=any_device) for shape in ((4, 3), (5, 2, 3), (2, 5))

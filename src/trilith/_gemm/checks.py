@@ -36,11 +36,12 @@ def check_alike(name: str, tensor: Tensor, first_name: str, first: Tensor) -> No
 
 
 def product_shape(a: Sequence[int], b: Sequence[int], described: str) -> tuple[int, ...]:
-    """The shape of a product of two batches of matrices. `described` names them in a message."""
-    batch = batch_of_product(a, b)
-    if a[-1] != b[-2] or batch is None:
+    """The shape of a product, in which vectors count as matrices. `described` names the operands in a message."""
+    left, right = (1, *a) if len(a) == 1 else a, (*b, 1) if len(b) == 1 else b
+    batch = batch_of_product(left, right)
+    if left[-1] != right[-2] or batch is None:
         raise ArgumentError(f"{described} has shapes {tuple(a)} and {tuple(b)}, which cannot be multiplied")
-    return *batch, a[-2], b[-1]
+    return *batch, left[-2], right[-1]
 
 
 def result_type(operand: torch.dtype, out_dtype: torch.dtype | None, name: str = "out_dtype") -> torch.dtype:
@@ -49,17 +50,17 @@ def result_type(operand: torch.dtype, out_dtype: torch.dtype | None, name: str =
         return torch.bfloat16 if operand in FP8_TYPES else operand
     if out_dtype not in ALL_TYPES or (out_dtype == torch.float64) != (operand == torch.float64):
         allowed = [each for each in ALL_TYPES if (each == torch.float64) == (operand == torch.float64)]
-        raise UnsupportedArgumentError(f"{name} is {out_dtype}, but {operand} operands can give {_listed(allowed)}")
+        raise UnsupportedArgumentError(f"{name} is {out_dtype!r}, but {operand} operands can give {_listed(allowed)}")
     return out_dtype
 
 
-def as_scalar(name: str, value: Scalar | None, device: torch.device) -> Term:
+def as_scalar(name: str, value: Scalar, device: torch.device) -> Term:
     """A float, or a tensor of no dimensions on the device. A factor of 1 becomes None."""
-    if value is None or isinstance(value, numbers.Real):
-        return None if value is None or value == 1 else float(value)
+    if isinstance(value, (float, int, numbers.Real)):  # the first two are quicker to ask
+        return None if value == 1 else float(value)
     if not hasattr(value, "__dlpack__"):
         raise ArgumentTypeError(f"{name} is {value!r}, but a real number or a tensor is needed")
-    tensor = as_operand(name, value, 0, FLOAT_TYPES)  # type: ignore[arg-type]
+    tensor = as_operand(name, value, 0, FLOAT_TYPES)
     if tensor.numel() != 1:
         raise ArgumentError(f"{name} has shape {tuple(tensor.shape)}, but must be one number")
     return as_term(name, tensor.reshape(()) if tensor.ndim else tensor, (), device)

@@ -45,11 +45,17 @@ class MatmulDerivatives(torch.autograd.Function):
 
 def _summed_product(left: Tensor, right: Tensor, like: Tensor, precision: str) -> Tensor:
     """Left @ right, summed over the batch where `like` was broadcast."""
-    if like.ndim == 2 and left.ndim > 2:
+    rank = max(left.ndim, right.ndim)
+    left, right, kept = (x.reshape(*[1] * (rank - x.ndim), *x.shape) for x in (left, right, like))
+    summed = [axis for axis in range(rank - 2) if kept.shape[axis] == 1 and left.shape[axis] != 1]
+    if summed:
         # As one long sum, so that no product is stored for each member.
-        depth = math.prod(right.shape[:-1])
-        left, right = left.movedim(-2, 0).reshape(like.shape[0], depth), right.reshape(depth, like.shape[1])
-    return _product(left, right, like.dtype, precision).sum_to_size(like.shape)
+        places = list(range(-len(summed) - 1, -1))
+        left, right = left.movedim(summed, places), right.movedim(summed, [place - 1 for place in places])
+        depth = math.prod(left.shape[places[0] :])
+        left = left.reshape(*left.shape[: places[0]], depth)
+        right = right.reshape(*right.shape[: places[0] - 1], depth, right.shape[-1])
+    return _product(left, right, like.dtype, precision).reshape(like.shape)
 
 
 def _product(left: Tensor, right: Tensor, dtype: torch.dtype, precision: str) -> Tensor:

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from trilith._gemm import checks
 from trilith._gemm.checks import Scalar
-from trilith._gemm.operators import MATMUL, PRODUCT
-from trilith._gemm.plan import TILE_SHAPES, TILE_SIDES, GemmPlan, Sizes, choose_plan
+from trilith._gemm.operators import MATMUL, PRODUCT, remember
+from trilith._gemm.plan import TILE_SHAPES, TILE_SIDES, GemmPlan, choose_plan
+from trilith._gemm.repeats import Call
 from trilith._gemm.request import ACTIVATIONS, GATED_ACTIVATIONS, Product, Term
+from trilith._gemm.sizes import Sizes
 from trilith._gemm.support import ALL_TYPES, FP8_TYPES, check_device_supports
 from trilith._runtime.device import Device, device_info
 from trilith._runtime.errors import ArgumentError, UnsupportedArgumentError
@@ -39,6 +41,10 @@ def matmul(
         plan: From `plan_gemm`, in place of the automatic one.
         out: Where to write the result.
     """
+    call = Call("matmul", precision, out_dtype, plan, a=a, b=b, out=out)
+    if (repeated := call.repeat()) is not None:
+        return repeated
+
     a, b = checks.as_operand("a", a, 1), checks.as_operand("b", b, 1)
     checks.check_alike("b", b, "a", a)
     check_precision(precision)
@@ -47,13 +53,14 @@ def matmul(
         left, added_axes = a[None], [-2]
     if b.ndim == 1:
         right, added_axes = b[:, None], [*added_axes, -1]
-    shape = checks.product_shape(left.shape, right.shape, "a @ b")
+    shape = checks.product_shape(a.shape, b.shape, "a @ b")
     dtype = _result_type(a, out_dtype, out)
     arguments: Sequence[Any] = left, right, dtype, precision, checks.plan_numbers(plan, a.dtype, precision)
     operator = MATMUL
     if a.dtype in FP8_TYPES or dtype in FP8_TYPES:  # too coarse to differentiate
         operator, arguments = PRODUCT, Product(*arguments)
-    return _run(operator, arguments, shape, added_axes, out, {"a": a, "b": b}, None)
+    result = _run(operator, arguments, shape, added_axes, out, {"a": a, "b": b}, None)
+    return remember(call, Product(*arguments), result)
 
 
 def linear(
@@ -94,6 +101,12 @@ def linear(
         plan: As for `matmul`.
         out: Where to write the result. It may be `residual`.
     """
+    terms = {"bias": bias, "addend": residual, "beta": beta, "gate": residual_gate, "out_scale": out_scale}
+    terms |= {"row_scale": x_scale, "column_scale": weight_scale}
+    call = Call("linear", activation, precision, out_dtype, plan, a=x, b=weight, out=out, **terms)
+    if (repeated := call.repeat()) is not None:
+        return repeated
+
     x, weight = checks.as_operand("x", x, 1), checks.as_operand("weight", weight, 2)
     checks.check_alike("weight", weight, "x", x)
     check_precision(precision)
@@ -112,11 +125,13 @@ def linear(
         gate=checks.as_term("residual_gate", residual_gate, (*rows, columns), device),
         beta=checks.as_scalar("beta", beta, device),
         addend=checks.as_term("residual", residual, (*rows, columns), device),
-        out_scale=checks.as_scalar("out_scale", out_scale, device),
+        out_scale=None if out_scale is None else checks.as_scalar("out_scale", out_scale, device),
     )
     inputs = {"x": x, "weight": weight, "bias": product.bias, "beta": product.beta, "residual_gate": product.gate}
     inputs |= {"x_scale": product.row_scale, "weight_scale": product.column_scale, "out_scale": product.out_scale}
-    return _run(PRODUCT, product, (*product.a.shape[:-1], columns), [-2] * (x.ndim == 1), out, inputs, product.addend)
+    added_axes = [-2] if x.ndim == 1 else []
+    result = _run(PRODUCT, product, (*product.a.shape[:-1], columns), added_axes, out, inputs, product.addend)
+    return remember(call, product, result)
 
 
 def plan_gemm(
@@ -174,7 +189,7 @@ def _columns_after(activation: str | None, x: Tensor, weight: Tensor) -> int:
 
 
 def _as_scale(name: str, value: Any, shape: Sequence[int], device: torch.device) -> Term:
-    if value is not None and not isinstance(value, numbers.Real) and as_input(name, value).numel() != 1:
+    if value is None or not (isinstance(value, numbers.Real) or as_input(name, value).numel() == 1):
         return checks.as_term(name, value, shape, device)
     return checks.as_scalar(name, value, device)
 

@@ -9,12 +9,15 @@ from torch import Tensor
 from trilith._gemm.kernels.epilogue import Epilogue
 from trilith._gemm.kernels.product import Problem
 from trilith._gemm.layouts import Described, Operands, describe, size_along
-from trilith._gemm.plan import Sizes, choose_plan, plan_from
+from trilith._gemm.plan import choose_plan, plan_from
 from trilith._gemm.request import FIRST_TERM, GATED_ACTIVATIONS, TERMS, Product
-from trilith._gemm.schedule import Launches, launches_of
+from trilith._gemm.ring.launch import suits_ring
+from trilith._gemm.schedule import launches_of
+from trilith._gemm.sizes import Sizes
 from trilith._gemm.support import check_device_supports
 from trilith._runtime import launcher
-from trilith._runtime.triton_kernel import Fixed, Pointer
+from trilith._runtime.arguments import Fixed, Pointer
+from trilith._runtime.sequence import Launches
 
 _OPERANDS = ("out", "a", "b", *TERMS)
 _SMALL_DEPTH = 128  # small calls also share a plan
@@ -25,22 +28,18 @@ Listed = tuple[tuple[str, int], ...]
 
 def multiply_into(out: Tensor, product: Product, listed: Listed = (), offsets: Tensor | None = None) -> None:
     """Run the kernels. `out` is not empty, and is apart from the operands or exactly the addend."""
-    described, values = describe(zip(_OPERANDS, (out, product.a, product.b, *product[FIRST_TERM:]), strict=True))
+    launches, values = prepare(out, product, listed)
     if offsets is not None:
         values["offsets"] = offsets.data_ptr()
-    device, through = out.get_device(), launcher.current
-    options = product.precision, tuple(product.plan or ()), product.activation, product.a_triangle, product.out_triangle
-    launches = launches_for(described, options, values["a"] == values["b"], listed, device, through)
+    launches.run(values, out.device, out.get_device())
 
-    workspaces = []  # PyTorch may reuse them once they are dropped, but only for later work on this stream
-    for name, words in launches.zeroed.items():
-        workspaces.append(torch.zeros(words, dtype=torch.int32, device=out.device))
-        values[name] = workspaces[-1].data_ptr()
-    for name, words in launches.uninitialised.items():
-        workspaces.append(out.new_empty_strided((words,), (1,), dtype=torch.int32))
-        values[name] = workspaces[-1].data_ptr()
-    for launch in launches.kernels:
-        through.launch(launch, device, values)
+
+def prepare(out: Tensor, product: Product, listed: Listed = ()) -> tuple[Launches, dict[str, Any]]:
+    """The launches, and the values that fill them in."""
+    described, values = describe(zip(_OPERANDS, (out, product.a, product.b, *product[FIRST_TERM:]), strict=True))
+    options = product.precision, tuple(product.plan or ()), product.activation, product.a_triangle, product.out_triangle
+    same_address = values["a"] == values["b"]
+    return launches_for(described, options, same_address, listed, out.get_device(), launcher.current), values
 
 
 @functools.lru_cache(maxsize=4096)
@@ -61,13 +60,13 @@ def launches_for(
     problem = _problem(operands, listed, activation, a_triangle, out_triangle)
 
     sizes = Sizes(problem.rows.value, problem.columns.value, problem.depth.value, operands.members)
-    dtype = problem.a.data.dtype
+    dtype, may_use_ring = problem.a.data.dtype, suits_ring(problem)
     if given_plan:
         plan = plan_from(given_plan, dtype, precision, device)
     else:
         planned = sizes._replace(k=max(sizes.k, _SMALL_DEPTH)) if operands.are_small else sizes
-        plan = choose_plan(planned, dtype, precision, device, None, may_pack=not listed)
-    return launches_of(problem, sizes, plan, same_address, device)
+        plan = choose_plan(planned, dtype, precision, device, None, may_pack=not listed, may_use_ring=may_use_ring)
+    return launches_of(problem, sizes, plan if may_use_ring else plan._without_ring(), same_address, device)
 
 
 def _problem(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trilith._gemm.kernels.matrices import ABSENT, Matrices
-from trilith._runtime.triton_kernel import ALIGNMENT, Count, Number, Pointer, map_leaves
+from trilith._runtime.arguments import ALIGNMENT, Count, Number, Pointer, map_leaves
 
 _SMALL_ELEMENTS = 80 * 80
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trilith._gemm import definition
 from trilith._gemm.derivatives import MatmulDerivatives
+from trilith._gemm.repeats import Call
 from trilith._gemm.request import TERMS, Product
 from trilith._runtime import launcher
 from trilith._runtime.operators import Operator, broadcasting_rule, declare
@@ -41,13 +42,18 @@ def multiply_into(out: Tensor, product: Product) -> None:
     if out.numel() == 0:
         return
     if launcher.current.runs_kernels_on(out):
-        _launches().multiply_into(out, product)
+        launches_module().multiply_into(out, product)
     else:
         definition.multiply_into(out, product)
 
 
+def remember(call: Call, product: Product, result: Tensor) -> Tensor:
+    """Note that a call was this one product, in which vectors became matrices. Return its result."""
+    return call.remember(result, lambda: launches_module().prepare(result.view(product.result_shape()), product))
+
+
 @functools.cache
-def _launches() -> ModuleType:
+def launches_module() -> ModuleType:
     """Imported late, since it imports Triton."""
     return importlib.import_module("trilith._gemm.launches")
 

@@ -2,17 +2,16 @@
 
 import functools
 import itertools
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from trilith._gemm.arithmetic import Arithmetic, arithmetic_of
+from trilith._gemm.ring import plan as ring
+from trilith._gemm.sizes import Sizes, Tile
 from trilith._runtime.device import KIB, DeviceInfo
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.operands import Precision
-
-Tile = tuple[int, int, int]
 
 TILE_SIDES = (16, 32, 64, 128, 256)
 TILE_SHAPES = {"square": int.__eq__, "tall": int.__gt__, "wide": int.__lt__}
@@ -22,6 +21,7 @@ THIN_ROWS = 64
 RESERVED_SHARED_BYTES = 2 * KIB  # Triton's barriers
 _MIN_STEPS_IN_A_PART = 4
 _MAX_PARTS = 128
+_PLANES = {"full": 2, "fast": 1}
 
 # The cost model, in clocks of one SM, as measured on an H100.
 _UNHIDDEN_SHARE = 0.33
@@ -55,22 +55,20 @@ class GemmPlan:
     """How many FP16 planes FP32 operands are packed into; 0 if they are not."""
     _capability: tuple[int, int] = field(repr=False)
 
+    @property
+    def _is_for_ring(self) -> bool:
+        return self.warps == ring.WARPS
+
+    def _without_ring(self) -> "GemmPlan":
+        """The nearest plan for Triton's kernel, whose sides are powers of two."""
+        if not self._is_for_ring:
+            return self
+        rows, columns, step = self.tile
+        return replace(self, tile=(1 << rows.bit_length() - 1, columns, step), warps=8, stages=min(self.stages, 4))
+
     def _numbers(self) -> tuple[int, ...]:
         """As an operator's argument."""
         return *self.tile, self.warps, self.stages, self.split_k, self._planes, *self._capability
-
-
-class Sizes(NamedTuple):
-    """Of `batch` products of m x k by k x n."""
-
-    m: int
-    n: int
-    k: int
-    batch: int
-
-    def tiles(self, rows: int, columns: int) -> int:
-        """How many tiles cover the results."""
-        return self.batch * -(-self.m // rows) * -(-self.n // columns)
 
 
 def plan_from(numbers: tuple[int, ...], dtype: torch.dtype, precision: Precision, device: DeviceInfo) -> GemmPlan:
@@ -78,7 +76,27 @@ def plan_from(numbers: tuple[int, ...], dtype: torch.dtype, precision: Precision
     rows, columns, step, warps, stages, split_k, planes, major, minor = numbers
     if (major, minor) != device.capability:
         raise ArgumentError(f"plan is for sm_{major}{minor}, but {device.name} is {device.architecture}")
-    return GemmPlan((rows, columns, step), warps, stages, split_k, dtype, precision, planes, device.capability)
+    plan = GemmPlan((rows, columns, step), warps, stages, split_k, dtype, precision, planes, device.capability)
+    if not _can_run(plan, device):
+        raise ArgumentError(f"plan is {plan}, but {device.name} cannot run that; use one from plan_gemm")
+    return plan
+
+
+def _can_run(plan: GemmPlan, device: DeviceInfo) -> bool:
+    """A caller may have changed its fields."""
+    allowed_planes = (0, _PLANES[plan.precision]) if plan.dtype == torch.float32 else (0,)
+    if plan.split_k not in range(1, _MAX_PARTS + 1) or plan.stages < 2 or plan._planes not in allowed_planes:
+        return False
+    if plan._is_for_ring:
+        return plan.tile in ring.tiles(plan.dtype, plan.precision, device) and plan.stages <= ring.stages(
+            plan.tile, device
+        )
+    arithmetic = arithmetic_of(plan.dtype, plan.precision, plan._planes, device)
+    return (
+        plan.warps in (2, 4, 8)
+        and _is_allowed(plan.tile, arithmetic)
+        and plan.stages <= _fitting_stages(plan.tile, arithmetic, device)
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -89,8 +107,11 @@ def choose_plan(
     device: DeviceInfo,
     choice: Tile | str | None = None,
     may_pack: bool = True,
+    may_use_ring: bool = True,
 ) -> GemmPlan:
     """The candidate that the model finds quickest. `choice` is a tile, or one of `TILE_SHAPES`."""
+    if may_use_ring and choice is None and ring.is_worth_a_ring(sizes, dtype, device):
+        return _ring_plan(sizes, dtype, precision, device)
     planes = _planes_for(sizes, precision, device) if dtype == torch.float32 and may_pack else 0
     arithmetic = arithmetic_of(dtype, precision, planes, device)
     candidates = [
@@ -104,18 +125,29 @@ def choose_plan(
     return min(candidates, key=lambda plan: _clocks(plan, sizes, arithmetic, device))
 
 
+def _ring_plan(sizes: Sizes, dtype: torch.dtype, precision: Precision, device: DeviceInfo) -> GemmPlan:
+    tiles = ring.tiles(dtype, precision, device)
+    candidates = ((tile, parts) for tile in tiles for parts in _splits(tile, sizes, device))
+    tile, parts = min(candidates, key=lambda candidate: ring.clocks(candidate[0], candidate[1], sizes, device))
+    return GemmPlan(tile, ring.WARPS, ring.stages(tile, device), parts, dtype, precision, 0, device.capability)
+
+
 def _planes_for(sizes: Sizes, precision: Precision, device: DeviceInfo) -> int:
     m, n, k, batch = sizes
     is_fat = m * n >= _MIN_REUSE_TO_PACK * (m + n) and k >= _MIN_DEPTH_TO_PACK
     if not is_fat or batch * m * n * k < _MIN_PRODUCTS_TO_PACK or device.capability < (8, 0):
         return 0
-    return 2 if precision == "full" else 1
+    return _PLANES[precision]
+
+
+def _is_allowed(tile: Tile, arithmetic: Arithmetic) -> bool:
+    rows, columns, step = tile
+    return {rows, columns} <= {*TILE_SIDES} and rows * columns <= arithmetic.max_entries and step in arithmetic.steps
 
 
 def _tiles(sizes: Sizes, arithmetic: Arithmetic, choice: Tile | str | None) -> list[Tile]:
     if isinstance(choice, tuple):
-        rows, columns, step = choice
-        return [choice] if rows * columns <= arithmetic.max_entries and step in arithmetic.steps else []
+        return [choice] if _is_allowed(choice, arithmetic) else []
     return [
         (rows, columns, _step(rows, columns, sizes.k, arithmetic))
         for rows, columns in itertools.product(TILE_SIDES, repeat=2)
@@ -146,7 +178,7 @@ def _splits(tile: Tile, sizes: Sizes, device: DeviceInfo) -> list[int]:
 def _stages(tile: Tile, parts: int, sizes: Sizes, arithmetic: Arithmetic, device: DeviceInfo) -> int:
     """A block alone on its SM needs a long pipeline; others leave room for a second. 0 if the tile is too large."""
     rows, columns, step = tile
-    fit = (device.shared_memory - RESERVED_SHARED_BYTES) // _step_bytes(tile, arithmetic)
+    fit = _fitting_stages(tile, arithmetic, device)
     if sizes.k <= 2 * step:
         wanted = 2
     elif sizes.tiles(rows, columns) * parts > device.sm_count:
@@ -173,6 +205,10 @@ def _clocks(plan: GemmPlan, sizes: Sizes, arithmetic: Arithmetic, device: Device
     resident = min(_MAX_WARPS // plan.warps, device.shared_memory // (plan.stages * _step_bytes(plan.tile, arithmetic)))
     gathering = _GATHER_CLOCKS + tasks_per_sm * entries * _GATHER_CLOCKS_PER_ENTRY if plan.split_k > 1 else 0
     return tasks_per_sm * busy + -(-tasks_per_sm // max(1, resident)) * waiting + gathering
+
+
+def _fitting_stages(tile: Tile, arithmetic: Arithmetic, device: DeviceInfo) -> int:
+    return (device.shared_memory - RESERVED_SHARED_BYTES) // _step_bytes(tile, arithmetic)
 
 
 def _step_bytes(tile: Tile, arithmetic: Arithmetic) -> int:

@@ -1,59 +1,79 @@
 """From a problem and its plan to the launches that compute it."""
 
-from typing import NamedTuple
+import itertools
 
 import torch
 
 from trilith._gemm.arithmetic import way_of
+from trilith._gemm.kernels.epilogue import Epilogue
+from trilith._gemm.kernels.gather import GATHERED_COLUMNS, GATHERED_ROWS, gather_kernel
+from trilith._gemm.kernels.matrices import ABSENT, Matrices
 from trilith._gemm.kernels.planes import Planes
-from trilith._gemm.kernels.product import Problem, Schedule, gather_kernel, product_kernel
+from trilith._gemm.kernels.product import Problem, Schedule, product_kernel
 from trilith._gemm.kernels.stream import starts_early
 from trilith._gemm.packing import NOT_PACKED, pack
-from trilith._gemm.plan import RESERVED_SHARED_BYTES, THIN_ROWS, GemmPlan, Sizes
+from trilith._gemm.plan import RESERVED_SHARED_BYTES, THIN_ROWS, GemmPlan
+from trilith._gemm.ring.launch import ring_launch
+from trilith._gemm.sizes import Sizes
 from trilith._gemm.tile_maps import with_tile_map
+from trilith._gemm.workspace import WORD_BYTES, Workspace, round_up
+from trilith._runtime.arguments import ALIGNMENT, Count, Fixed
 from trilith._runtime.device import DeviceInfo
 from trilith._runtime.errors import ArgumentError
-from trilith._runtime.triton_kernel import Count, Fixed, Pointer, TritonLaunch, triton_launch
+from trilith._runtime.kernel import Launch
+from trilith._runtime.sequence import Launches
+from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
 
 _MAX_PROGRAMS = 1 << 30
 _MAX_PARTIAL_SUMS = 1 << 24
-_GATHERED_ENTRIES = 1024
-
-
-class Launches(NamedTuple):
-    """In order; and the workspaces that they name, in 32-bit words."""
-
-    kernels: tuple[TritonLaunch, ...]
-    zeroed: dict[str, int]
-    uninitialised: dict[str, int]
 
 
 def launches_of(problem: Problem, sizes: Sizes, plan: GemmPlan, same_address: bool, device: DeviceInfo) -> Launches:
     """Packing if the plan has it, the product, and gathering if the depth is split."""
-    rows, columns, _ = plan.tile
-    tiles, early = sizes.tiles(rows, columns), starts_early(device)
-    packed = pack(problem, plan._planes, same_address, early) if plan._planes and sizes.k else NOT_PACKED
-    planes, workspaces = packed.planes, dict(packed.uninitialised)
-    if device.has_wgmma and rows >= 64 and not problem.batch:
-        problem, planes = _through_copy_engine(problem, planes, sizes, plan)
+    packed = pack(problem, plan._planes, same_address, starts_early(device)) if plan._planes and sizes.k else NOT_PACKED
+    sums = Workspace("partial_sums", torch.float64 if plan.dtype == torch.float64 else torch.float32)
+    partial_sums = _partial_sums(sums, sizes, plan.split_k) if plan.split_k > 1 else ABSENT
 
-    schedule = _schedule(problem, planes, sizes, plan, device)
-    programs = min(schedule.tasks.value, device.sm_count if schedule.overlaps_tiles else _MAX_PROGRAMS)
-    arguments = problem, schedule, planes, early
-    kernels = [
-        *packed.kernels,
-        triton_launch(product_kernel, programs, *arguments, warps=plan.warps, stages=plan.stages),
-    ]
-
+    kernels: list[Launch | TritonLaunch] = [*packed.kernels]
+    if plan._is_for_ring:
+        ways = 2 if problem.epilogue.is_gated else 1
+        stored = problem._replace(out=partial_sums, epilogue=Epilogue()) if plan.split_k > 1 else problem
+        kernels.append(ring_launch(stored, ways, sizes, plan, device))
+    else:
+        kernels.append(_product_launch(problem, packed.planes, partial_sums, sizes, plan, device))
     if plan.split_k > 1:
-        sums = schedule.tasks.value * rows * columns
-        if sums > _MAX_PARTIAL_SUMS:
-            raise ArgumentError(f"plan has split_k {plan.split_k}, but a result of {tiles} tiles needs a plan without")
-        workspaces[schedule.partial_sums.name] = sums * schedule.partial_sums.dtype.itemsize // torch.int32.itemsize
-        slice_rows = min(rows, _GATHERED_ENTRIES // columns)
-        slices, result = tiles * rows // slice_rows, problem._replace(a=None, b=None)
-        kernels.append(triton_launch(gather_kernel, slices, result, schedule, Fixed(slice_rows), early))
-    return Launches(tuple(kernels), packed.zeroed, workspaces)
+        programs = sizes.tiles(GATHERED_ROWS.value, GATHERED_COLUMNS.value)
+        arguments = problem._replace(a=None, b=None), partial_sums, Count(plan.split_k), _is_small(plan)
+        kernels.append(triton_launch(gather_kernel, programs, *arguments, starts_early(device)))
+
+    workspaces = *packed.workspaces, sums
+    *starts, words = itertools.accumulate((workspace.words for workspace in workspaces), initial=0)
+    offsets = tuple((each.name, start * WORD_BYTES) for each, start in zip(workspaces, starts, strict=True))
+    return Launches(tuple(kernels), words, offsets, packed.zeroed_words)
+
+
+def _partial_sums(workspace: Workspace, sizes: Sizes, parts: int) -> Matrices:
+    """One matrix, with the rows of each part of each member in turn."""
+    width = round_up(sizes.n, ALIGNMENT)
+    entries = sizes.batch * parts * sizes.m * width
+    if entries > _MAX_PARTIAL_SUMS:
+        raise ArgumentError(f"plan has split_k {parts}, but a result this large needs a plan without")
+    return Matrices(*workspace.take((), entries), width, 1)
+
+
+def _product_launch(
+    problem: Problem, planes: Planes, partial_sums: Matrices, sizes: Sizes, plan: GemmPlan, device: DeviceInfo
+) -> TritonLaunch:
+    if device.has_wgmma and plan.tile[0] >= 64 and not problem.batch:
+        problem, planes = _through_copy_engine(problem, planes, sizes, plan)
+    schedule = _schedule(problem, planes, partial_sums, sizes, plan, device)
+    programs = min(schedule.tasks.value, device.sm_count if schedule.overlaps_tiles else _MAX_PROGRAMS)
+    arguments = problem, schedule, planes, starts_early(device)
+    return triton_launch(product_kernel, programs, *arguments, warps=plan.warps, stages=plan.stages)
+
+
+def _is_small(plan: GemmPlan) -> bool:
+    return plan.tile[0] * plan.tile[1] <= 64 * 64
 
 
 def _through_copy_engine(problem: Problem, planes: Planes, sizes: Sizes, plan: GemmPlan) -> tuple[Problem, Planes]:
@@ -69,7 +89,9 @@ def _through_copy_engine(problem: Problem, planes: Planes, sizes: Sizes, plan: G
     return problem._replace(a=a, b=with_tile_map(problem.b, (sizes.n, sizes.k), (columns, step), is_gated)), planes
 
 
-def _schedule(problem: Problem, planes: Planes, sizes: Sizes, plan: GemmPlan, device: DeviceInfo) -> Schedule:
+def _schedule(
+    problem: Problem, planes: Planes, partial_sums: Matrices, sizes: Sizes, plan: GemmPlan, device: DeviceInfo
+) -> Schedule:
     rows, columns, step = plan.tile
     tasks, is_split, is_packed = (
         sizes.tiles(rows, columns) * plan.split_k,
@@ -87,7 +109,6 @@ def _schedule(problem: Problem, planes: Planes, sizes: Sizes, plan: GemmPlan, de
     is_thin = sizes.m <= THIN_ROWS and tasks <= device.sm_count and problem.b.offsets is None and not is_packed
     b_stays_in_l2 = sizes.batch * sizes.n * sizes.k * plan.dtype.itemsize <= device.l2_cache // 4
 
-    sum_type = torch.float64 if plan.dtype == torch.float64 else torch.float32
     return Schedule(
         tile_rows=Fixed(rows),
         tile_columns=Fixed(columns),
@@ -96,10 +117,10 @@ def _schedule(problem: Problem, planes: Planes, sizes: Sizes, plan: GemmPlan, de
         steps_are_whole=problem.depth.counts_vectors and sizes.k % step == 0,
         tasks=Count(tasks),
         parts=Count(plan.split_k) if is_split else 1,
-        partial_sums=Pointer("partial_sums", sum_type) if is_split else None,
+        partial_sums=partial_sums,
         overlaps_tiles=overlaps_tiles and not is_split and not is_packed,
-        shifts_last_rows=has_row_map and is_whole and sizes.m >= rows,
-        invites_next=rows * columns <= 64 * 64,
+        shifts_last_rows=has_row_map and is_whole,
+        invites_next=_is_small(plan),
         prefetches_b=starts_early(device) and is_thin and b_stays_in_l2 and problem.b.column_stride == 1,
     )
 

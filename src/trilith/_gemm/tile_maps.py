@@ -1,26 +1,35 @@
 """Which operands Hopper's copy engine can read, and how."""
 
 from trilith._gemm.kernels.matrices import Matrices
-from trilith._runtime.triton_kernel import ALIGNMENT, TileMap
+from trilith._runtime.arguments import ALIGNMENT, TileMap
 
 _MAX_SIZE = 1 << 28
 
+Shape = tuple[int, int]
 
-def with_tile_map(operand: Matrices, shape: tuple[int, int], tile: tuple[int, int], in_pairs: bool = False) -> Matrices:
-    """The operand, with a map if its lines are contiguous and aligned. `in_pairs` takes its two halves in turn."""
-    data, row_stride, column_stride = operand.data, operand.row_stride, operand.column_stride
-    (rows, columns), (tile_rows, step) = shape, tile
 
-    def has_lines(along: int, across: int) -> bool:
-        return along == 1 and 0 < across < _MAX_SIZE and across * data.dtype.itemsize % ALIGNMENT == 0
+def has_mappable_rows(operand: Matrices, shape: Shape) -> bool:
+    """Whether its rows are contiguous and aligned."""
+    if not operand.data.is_aligned or operand.offsets is not None or operand.column_stride != 1:
+        return False
+    row_bytes: int = operand.row_stride * operand.data.dtype.itemsize
+    return row_bytes % ALIGNMENT == 0 and all(0 < size < _MAX_SIZE for size in (*shape, operand.row_stride))
 
-    if not data.is_aligned or operand.offsets is not None or min(shape) == 0 or max(shape) >= _MAX_SIZE:
-        return operand
-    if has_lines(column_stride, row_stride):
+
+def map_of_ways(operand: Matrices, shape: Shape, tile: Shape, ways: int) -> TileMap:
+    """The rows are cut into so many equal parts, which a tile takes from in turn."""
+    (rows, columns), (tile_rows, step), row_stride = shape, tile, operand.row_stride
+    strides = row_stride, rows // ways * row_stride if ways > 1 else row_stride, 1
+    return TileMap(operand.data, (rows // ways, ways, columns), strides, (tile_rows // ways, ways, step))
+
+
+def with_tile_map(operand: Matrices, shape: Shape, tile: Shape, in_pairs: bool = False) -> Matrices:
+    """The operand, with a map if it can have one. `in_pairs` takes its two halves in turn."""
+    if has_mappable_rows(operand, shape):
         if in_pairs:
-            strides = row_stride, rows // 2 * row_stride, 1
-            return operand._replace(by_pairs=TileMap(data, (rows // 2, 2, columns), strides, (tile_rows // 2, 2, step)))
-        return operand._replace(by_rows=TileMap(data, shape, (row_stride, 1), tile))
-    if has_lines(row_stride, column_stride) and data.dtype.itemsize > 1 and not in_pairs:
-        return operand._replace(by_columns=TileMap(data, (columns, rows), (column_stride, 1), (step, tile_rows)))
+            return operand._replace(by_pairs=map_of_ways(operand, shape, tile, 2))
+        return operand._replace(by_rows=TileMap(operand.data, shape, (operand.row_stride, 1), tile))
+    transposed = operand._replace(row_stride=operand.column_stride, column_stride=operand.row_stride)
+    if has_mappable_rows(transposed, shape) and operand.data.dtype.itemsize > 1 and not in_pairs:
+        return operand._replace(by_columns=TileMap(operand.data, shape[::-1], (operand.column_stride, 1), tile[::-1]))
     return operand

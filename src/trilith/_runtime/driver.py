@@ -1,18 +1,22 @@
 """The calls into the CUDA driver. Only a process that uses a GPU imports this."""
 
 import contextlib
+import ctypes
 import functools
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver
 
+from trilith._runtime.arguments import TileMap
 from trilith._runtime.errors import LaunchError
-from trilith._runtime.kernel import Launch
+from trilith._runtime.kernel import TILE_MAP_WORDS, Launch
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
+_ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+_SWIZZLED_LINES = int(driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B)
 
 
 class Allocation(NamedTuple):
@@ -40,11 +44,7 @@ class LoadedImage:
         """Queue the kernel on PyTorch's current stream. `parameters` is the address of a list of their addresses."""
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         shape = _launch_shape(blocks, threads, shared_bytes, stream, self._starts_early)
-        if _is_current(self._device):
-            self._checked(driver.cuLaunchKernelEx(shape, self._function, parameters, 0))
-        else:
-            with context_of(self._device):
-                self._checked(driver.cuLaunchKernelEx(shape, self._function, parameters, 0))
+        self._checked(_call_on(self._device, driver.cuLaunchKernelEx, shape, self._function, parameters, 0))
 
     def unload(self) -> None:
         """Wait for the device, then free the kernel."""
@@ -60,13 +60,48 @@ class LoadedImage:
 class LoadedKernel(LoadedImage):
     """A CUDA C++ kernel in one device's memory."""
 
-    def launch(self, launch: Launch, fields: Sequence[int]) -> None:
+    def launch(self, launch: Launch, values: Any) -> None:
         """Queue the kernel. Threads share nothing here."""
         # One buffer holds the driver's list of arguments, whose only entry points at the struct after it.
-        buffer = array("q", (0, *fields))
+        buffer = array("q", (0, *launch.fields(values, self._map_words)))
         address = buffer.buffer_info()[0]
         buffer[0] = address + buffer.itemsize
         self.start(launch.blocks, launch.threads, launch.shared_bytes, address)
+
+    def _map_words(self, tiles: TileMap, base: int) -> bytes:
+        encoded = encoded_tile_map(tiles, base, self._device, tiles.tile, _SWIZZLED_LINES)
+        return ctypes.string_at(encoded.getPtr(), 8 * TILE_MAP_WORDS)
+
+
+def zero(address: int, words: int, device: int) -> None:
+    """Queue the clearing of 32-bit words on PyTorch's current stream."""
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    (status,) = _call_on(device, driver.cuMemsetD32Async, address, 0, words, stream)
+    if status != _SUCCESS:
+        raise LaunchError(f"the CUDA driver refused to clear memory on cuda:{device}: {status.name}")
+
+
+@functools.lru_cache(maxsize=4096)  # PyTorch's allocator keeps returning the same addresses
+def encoded_tile_map(tiles: TileMap, base: int, device: int, box: tuple[int, ...], swizzle: int) -> Any:
+    """The driver's form of a map whose pointer has this value. One copy moves a `box`."""
+    element_bytes = tiles.data.dtype.itemsize
+    with context_of(device):
+        status, encoded = driver.cuTensorMapEncodeTiled(
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENT_TYPES[element_bytes]}"),
+            len(box),
+            base + tiles.data.offset,
+            [driver.cuuint64_t(size) for size in reversed(tiles.shape)],
+            [driver.cuuint64_t(stride * element_bytes) for stride in reversed(tiles.strides[:-1])],
+            [driver.cuuint32_t(side) for side in reversed(box)],
+            [driver.cuuint32_t(1)] * len(box),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle(swizzle),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    if status != _SUCCESS:
+        raise LaunchError(f"the CUDA driver refused {tiles}: {status.name}")
+    return encoded
 
 
 def allocation_at(address: int) -> Allocation | None:
@@ -99,9 +134,12 @@ def _launch_shape(blocks: int, threads: int, shared_bytes: int, stream: int, sta
     return shape
 
 
-def _is_current(device: int) -> bool:
+def _call_on(device: int, function: Any, *arguments: Any) -> Any:
     status, current = driver.cuCtxGetDevice()
-    return bool(status == _SUCCESS and int(current) == device)
+    if status == _SUCCESS and int(current) == device:
+        return function(*arguments)
+    with context_of(device):
+        return function(*arguments)
 
 
 @contextlib.contextmanager

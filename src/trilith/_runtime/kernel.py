@@ -1,9 +1,16 @@
 """A CUDA C++ kernel, its source, and the shape of one launch. Tuples, since every call hashes them."""
 
 import re
+from array import array
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from trilith._runtime.arguments import TileMap, Words, leaves, words_of
+
+TILE_MAP_WORDS = 16
+
+_TILE_MAP_ALIGNMENT_WORDS = 8
 _PACKAGE = Path(__file__).parents[1]
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
@@ -14,7 +21,8 @@ class Kernel(NamedTuple):
     path: str
     """From the package's root, as are the paths that sources include."""
     entry: str
-    defines: tuple[tuple[str, int], ...]
+    defines: tuple[tuple[str, int | str], ...]
+    waits_for_earlier_work: bool = False
 
     def source(self) -> str:
         """The whole translation unit, so that the compiler reads no file and the cache's key misses nothing."""
@@ -29,6 +37,25 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
+    struct: Words | None = None
+    """From `struct_of`. Without it, each call gives the fields themselves."""
+
+    def fields(self, values: Any, encode: Callable[[TileMap, int], bytes]) -> Sequence[int]:
+        """The kernel's struct for one call."""
+        if self.struct is None:
+            return values  # type: ignore[no-any-return]
+        words = array("q", self.struct.known)
+        self.struct.fill(words, values)
+        for place, tiles in self.struct.tile_maps:
+            words[place : place + TILE_MAP_WORDS] = array("q", encode(tiles, values[tiles.data.name]))
+        return words
+
+
+def struct_of(tile_maps: Sequence[TileMap], *others: Any) -> Words:
+    """A struct that starts with tile maps, and so is padded to their alignment."""
+    flat: list[Any] = [word for tiles in tile_maps for word in (tiles, *[0] * (TILE_MAP_WORDS - 1))]
+    flat += [leaf for _, leaf in leaves(others)]
+    return words_of([*flat, *[0] * (-len(flat) % _TILE_MAP_ALIGNMENT_WORDS)])
 
 
 def _with_includes(path: str, included: set[str]) -> str:

@@ -1,7 +1,10 @@
 """The one way to a kernel. Operations ask `current` whether a tensor gets kernels, and launch through it."""
 
+import functools
+import importlib
 import threading
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -31,10 +34,14 @@ class Launcher:
     def launch(self, launch: Launch | TritonLaunch, device: int, values: Sequence[int] | Mapping[str, Any]) -> None:
         """Queue a kernel on the device's current stream.
 
-        `values` are the fields of a CUDA C++ kernel's struct, or fill in a Triton kernel's arguments by name.
+        `values` fill in the launch's arguments by name, or are themselves the fields of a CUDA C++ kernel's struct.
         """
         loaded = self._loaded.get((launch.kernel, device)) or self._load(launch.kernel, device)
         loaded.launch(launch, values)
+
+    def zero(self, address: int, words: int, device: int) -> None:
+        """Queue the clearing of 32-bit words. It costs the host less than `torch.zeros`."""
+        _driver().zero(address, words, device)
 
     def unload(self) -> None:
         """Free every loaded kernel."""
@@ -50,12 +57,16 @@ class Launcher:
             return self._loaded[kernel, device]
 
 
+@functools.cache
+def _driver() -> ModuleType:
+    return importlib.import_module("trilith._runtime.driver")
+
+
 def _load_cuda(kernel: Any, device: int, description: DeviceInfo, portable: bool) -> Any:
     from trilith._runtime.compiler import image_of, target_for
-    from trilith._runtime.driver import LoadedKernel
 
     image = image_of(kernel, target_for(description.capability, portable=portable))
-    return LoadedKernel(image, kernel.entry, device, description.shared_memory)
+    return _driver().LoadedKernel(image, kernel.entry, device, description.shared_memory, kernel.waits_for_earlier_work)
 
 
 def _load_triton(kernel: Any, device: int, description: DeviceInfo, portable: bool) -> Any:

@@ -4,7 +4,7 @@
 
 // The thread block's shared memory, whose size the launch sets.
 template <class T> T& shared_memory() {
-  extern __shared__ uint4 dynamic_shared[];
+  extern __shared__ __align__(1024) uint4 dynamic_shared[];
   return *reinterpret_cast<T*>(dynamic_shared);
 }
 

@@ -9,9 +9,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from trilith._runtime.arguments import Fixed, leaves, map_leaves
 from trilith._runtime.device import DeviceInfo
 from trilith._runtime.errors import CompileError
-from trilith._runtime.triton_kernel import Fixed, TritonKernel, Typed, leaves, map_leaves
+from trilith._runtime.triton_kernel import TritonKernel, Typed
 
 SCRATCH_POINTERS = 2
 """Triton adds these after a kernel's own parameters. Ours leave them null."""

@@ -1,24 +1,27 @@
 """A Triton kernel and the shape of one launch.
 
-A launch's arguments are a tree of named tuples, made once for each shape of problem. Its leaves are:
-
-    Pointer, Number, TileMap    filled in at each launch, from values given by name
-    Count                       an integer whose value the compiler never learns
-    an int                      one of which it learns whether it is 1, or a whole number of vectors
-    Fixed, None, a str, a bool  a constant of the compilation
-
-So a call costs the host no more than writing a few addresses.
+Of an int among its arguments the compiler learns whether it is 1, or a whole number of vectors.
+None, a str and a bool are constants of the compilation.
 """
 
 import functools
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-ALIGNMENT = 16
-"""The bytes in a vector: the most that one load can take."""
+from trilith._runtime.arguments import (
+    ALIGNMENT,
+    Count,
+    Fixed,
+    Number,
+    Pointer,
+    TileMap,
+    Words,
+    leaves,
+    map_leaves,
+    words_of,
+)
 
 TYPE_NAMES = {
     torch.float64: "fp64",
@@ -30,49 +33,6 @@ TYPE_NAMES = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
-
-
-@dataclass(frozen=True)
-class Pointer:
-    """An address, some bytes past the named value."""
-
-    name: str
-    dtype: torch.dtype
-    offset: int = 0
-    is_aligned: bool = True
-
-
-@dataclass(frozen=True)
-class Number:
-    """A float64."""
-
-    name: str
-
-
-@dataclass(frozen=True, eq=False)
-class TileMap:
-    """What the copy engine (TMA) needs to read tiles of an array, with zeros beyond its edges. The last stride is 1."""
-
-    data: Pointer
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    tile: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Count:
-    """An integer whose changes should not cause compilations."""
-
-    value: int
-    counts_vectors: bool = False
-    """Whether it pays to tell the compiler that this is a whole number of vectors, if it is."""
-
-
-@dataclass(frozen=True)
-class Fixed:
-    """A constant of the compilation."""
-
-    value: object
 
 
 @dataclass(frozen=True)
@@ -101,12 +61,7 @@ class TritonLaunch(NamedTuple):
     kernel: TritonKernel
     programs: int
     arguments: tuple[Any, ...]
-    parameters: tuple[int, ...]
-    """With zeros at the places that the next three fields list."""
-    pointers: tuple[tuple[int, str, int], ...]
-    """Each with its name and offset."""
-    numbers: tuple[tuple[int, str], ...]
-    tile_maps: tuple[tuple[int, TileMap], ...]
+    words: Words
     idle_buffers: list[Any]
     """For the driver's side to reuse."""
 
@@ -115,35 +70,14 @@ def triton_launch(function: Any, programs: int, *arguments: Any, warps: int = 4,
     """Work out all that the launches of a `triton.jit` function with these arguments have in common."""
     element_sizes = {leaf.dtype.itemsize for _, leaf in leaves(arguments) if isinstance(leaf, Pointer)}
     known_of = functools.partial(_known_of, vectors=[ALIGNMENT // size for size in element_sizes])
-    parameters: list[int] = []
-    blanks = []
+    flat: list[Any] = []
     for _, leaf in leaves(arguments):
-        if isinstance(leaf, (Pointer, Number, TileMap)):
-            blanks.append((len(parameters), leaf))
-            parameters += [0, *leaf.shape, *leaf.strides] if isinstance(leaf, TileMap) else [0]
+        if isinstance(leaf, TileMap):
+            flat += [leaf, *leaf.shape, *leaf.strides]
         elif isinstance(known_of(leaf), Typed):
-            parameters.append(leaf.value if isinstance(leaf, Count) else leaf)
+            flat.append(leaf.value if isinstance(leaf, Count) else leaf)
     kernel = _kernel(function, map_leaves(known_of, arguments), warps, stages)
-    pointers = tuple((place, leaf.name, leaf.offset) for place, leaf in blanks if isinstance(leaf, Pointer))
-    numbers = tuple((place, leaf.name) for place, leaf in blanks if isinstance(leaf, Number))
-    tile_maps = tuple((place, leaf) for place, leaf in blanks if isinstance(leaf, TileMap))
-    return TritonLaunch(kernel, programs, arguments, tuple(parameters), pointers, numbers, tile_maps, [])
-
-
-def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    """Each leaf of nested tuples, after the indices that lead to it."""
-    if isinstance(tree, tuple):
-        for index, branch in enumerate(tree):
-            yield from leaves(branch, (*path, index))
-    else:
-        yield path, tree
-
-
-def map_leaves(convert: Callable[[Any], Any], tree: Any) -> Any:
-    """The same nested tuples around other leaves."""
-    if not isinstance(tree, tuple):
-        return convert(tree)
-    return getattr(tree, "_make", tuple)(map_leaves(convert, branch) for branch in tree)
+    return TritonLaunch(kernel, programs, arguments, words_of(flat), [])
 
 
 _kernel = functools.cache(TritonKernel)

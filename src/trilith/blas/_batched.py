@@ -7,13 +7,13 @@ from torch import Tensor
 
 from trilith._gemm.checks import Scalar, as_operand, check_alike, product_shape
 from trilith._runtime import launcher
+from trilith._runtime.arguments import ALIGNMENT
 from trilith._runtime.errors import ArgumentError, ArgumentTypeError
 from trilith._runtime.kernel import Kernel, Launch
 from trilith._runtime.layouts import overlapping_pair
 from trilith._runtime.operands import Array, Precision, as_writable
 from trilith._runtime.operators import is_plain_call
 from trilith._runtime.outputs import Output, check_apart
-from trilith._runtime.triton_kernel import ALIGNMENT
 from trilith.blas._products import gemm
 from trilith.blas._update import Update, checked_update
 
@@ -50,7 +50,8 @@ def gemm_batched(
         results = c or list(a[0].new_empty((len(a), *shape), dtype=update.dtype))
         _multiply_where_they_lie(a, b, results, update)
         return results
-    stacks = torch.stack(a), torch.stack(b), torch.stack(c) if c else None
+    with torch.autocast("cpu", enabled=False):  # there `stack` refuses float16
+        stacks = torch.stack(a), torch.stack(b), torch.stack(c) if c else None
     products = list(gemm(*stacks, alpha=alpha, beta=beta, precision=precision, out_dtype=update.dtype))
     return [matrix.copy_(product) for matrix, product in zip(c, products, strict=True)] if c else products
 
@@ -65,7 +66,9 @@ def _as_matrices(name: str, given: Sequence[Array], a_list: Sequence[Array]) -> 
         item = f"{name}[{index}]"
         matrices.append(as_operand(item, as_writable(item, value) if name == "c_list" else value, 2))
         matrix, first = matrices[-1], matrices[0]
-        if (matrix.ndim, matrix.shape, matrix.dtype, matrix.device) != (2, first.shape, first.dtype, first.device):
+        if matrix.ndim != 2:
+            raise ArgumentError(f"{item} has shape {tuple(matrix.shape)}, but must be one matrix")
+        if (matrix.shape, matrix.dtype, matrix.device) != (first.shape, first.dtype, first.device):
             raise ArgumentError(
                 f"{item} is {matrix.dtype} of shape {tuple(matrix.shape)} on {matrix.device}, "
                 f"but a list needs matrices of one type, shape and device"

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from trilith._gemm.kernels.epilogue import Epilogue, plus_addend, times
 from trilith._gemm.kernels.matrices import Matrices, Place, addresses, in_triangle, load, span, store, tile_place
+from trilith._gemm.kernels.stream import await_earlier_work
 
 SIDE = tl.constexpr(64)
 """Of the tile that one program takes."""
@@ -12,10 +13,22 @@ SIDE = tl.constexpr(64)
 
 @triton.jit
 def geam_kernel(
-    a: Matrices, out: Matrices, terms: Epilogue, batch: tl.tuple, rows: tl.tensor, columns: tl.tensor
+    a: Matrices,
+    out: Matrices,
+    terms: Epilogue,
+    batch: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    goes_down: tl.constexpr,
+    starts_early: tl.constexpr,
 ) -> None:
     """Out = alpha * a + beta * addend."""
-    place = tile_place(tl.program_id(0), batch, rows, columns, SIDE)
+    if goes_down:
+        turned = tile_place(tl.program_id(0), batch, columns, rows, SIDE)
+        place = Place(turned.member, batch, turned.columns, turned.rows)
+    else:
+        place = tile_place(tl.program_id(0), batch, rows, columns, SIDE)
+    await_earlier_work(starts_early, True)
     store(out, place, plus_addend(times(_widened(load(a, place)), terms.alpha, place), terms, place), None)
 
 

@@ -8,12 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from trilith._gemm.kernels.epilogue import Epilogue
+from trilith._gemm.kernels.stream import starts_early
 from trilith._gemm.layouts import Described, Operands, describe, size_along
 from trilith._gemm.operators import multiply_into
 from trilith._gemm.request import Product, Term
 from trilith._gemm.support import check_device_supports
 from trilith._runtime import launcher
-from trilith._runtime.triton_kernel import Count, Fixed, TritonLaunch, triton_launch
+from trilith._runtime.arguments import Count, Fixed
+from trilith._runtime.device import DeviceInfo
+from trilith._runtime.sequence import Launches
+from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
 from trilith.blas._kernels import SIDE, fill_out_kernel, geam_kernel, substitute_kernel
 
 _SHORTEST_SUBSTITUTION = 16
@@ -22,6 +26,11 @@ _SHORTEST_SUBSTITUTION = 16
 def geam_into(out: Tensor, a: Tensor, b: Tensor | None, alpha: Term, beta: Term) -> None:
     """`out` may be exactly `a` or `b`."""
     _run(_geam, {"out": out, "a": a, "b": b, "alpha": alpha, "beta": beta})
+
+
+def prepare_geam(out: Tensor, a: Tensor, b: Tensor, alpha: Term, beta: Term) -> tuple[Launches, dict[str, Any]]:
+    """What `geam_into` launches, and the values that fill it in."""
+    return _prepare(_geam, {"out": out, "a": a, "b": b, "alpha": alpha, "beta": beta})
 
 
 def fill_out_into(out: Tensor, a: Tensor, triangle: str, kind: str) -> None:
@@ -46,44 +55,51 @@ def solve_in_place(x: Tensor, a: Tensor, triangle: str, has_unit_diagonal: bool)
 
 
 def _run(build: Callable[..., TritonLaunch], operands: dict[str, Any], *options: object) -> None:
+    launches, values = _prepare(build, operands, *options)
+    launches.run(values, operands["out"].device, operands["out"].get_device())
+
+
+def _prepare(
+    build: Callable[..., TritonLaunch], operands: dict[str, Any], *options: object
+) -> tuple[Launches, dict[str, Any]]:
     described, values = describe(operands.items())
-    device, through = operands["out"].get_device(), launcher.current
-    through.launch(_launch_for(build, described, options, device, through), device, values)
+    return _launches_for(build, described, options, operands["out"].get_device(), launcher.current), values
 
 
 @functools.lru_cache(maxsize=4096)
-def _launch_for(
+def _launches_for(
     build: Callable[..., TritonLaunch],
     described: Described,
     options: tuple[object, ...],
     device: int,
     through: launcher.Launcher,
-) -> TritonLaunch:
-    operands = Operands(described)
-    check_device_supports(through.describe(device), [layout.dtype for layout in operands.layouts.values()])
-    return build(operands, *options)
+) -> Launches:
+    operands, description = Operands(described), through.describe(device)
+    check_device_supports(description, [layout.dtype for layout in operands.layouts.values()])
+    return Launches((build(operands, description, *options),))
 
 
-def _geam(operands: Operands) -> TritonLaunch:
-    a, out = operands.matrices("a"), operands.matrices("out")
-    terms = Epilogue(alpha=operands.term("alpha"), beta=operands.term("beta"), addend=operands.term("b"))
+def _geam(operands: Operands, device: DeviceInfo) -> TritonLaunch:
+    """Tiles follow each other as the result lies in memory."""
+    matrices = operands.matrices("a"), operands.matrices("out"), operands.term("b")
+    a, out, b = matrices
+    terms = Epilogue(alpha=operands.term("alpha"), beta=operands.term("beta"), addend=b)
     rows, columns = operands.layouts["out"].shape[-2:]
     sizes = (
-        size_along(rows, a.row_stride, out.row_stride, terms.addend.row_stride),
-        size_along(columns, a.column_stride, out.column_stride, terms.addend.column_stride),
+        size_along(rows, *(each.row_stride for each in matrices)),
+        size_along(columns, *(each.column_stride for each in matrices)),
     )
-    return triton_launch(
-        geam_kernel, _tiles(operands, rows, columns), a, out, terms, operands.batch_sizes(), *sizes, warps=8
-    )
+    arguments = a, out, terms, operands.batch_sizes(), *sizes, out.row_stride == 1, starts_early(device)
+    return triton_launch(geam_kernel, _tiles(operands, rows, columns), *arguments, warps=8)
 
 
-def _fill_out(operands: Operands, triangle: str, kind: str) -> TritonLaunch:
+def _fill_out(operands: Operands, _: DeviceInfo, triangle: str, kind: str) -> TritonLaunch:
     a, out, n = operands.matrices("a"), operands.matrices("out"), operands.rows.size
     arguments = a, out, operands.batch_sizes(), size_along(n, out.column_stride), triangle, kind
     return triton_launch(fill_out_kernel, _tiles(operands, n, n), *arguments, warps=8)
 
 
-def _substitute(operands: Operands, triangle: str, has_unit_diagonal: bool) -> TritonLaunch:
+def _substitute(operands: Operands, _: DeviceInfo, triangle: str, has_unit_diagonal: bool) -> TritonLaunch:
     n, columns = operands.layouts["out"].shape[-2:]
     height = max(_SHORTEST_SUBSTITUTION, 1 << (n - 1).bit_length())
     matrices = operands.matrices("a"), operands.matrices("out")

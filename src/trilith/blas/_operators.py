@@ -14,24 +14,27 @@ from trilith.blas import _definition
 
 
 def _geam(out: Tensor, a: Tensor, b: Tensor, alpha: Term, beta: Term) -> None:
-    _steps_for(out).geam_into(out, a, b, alpha, beta)
+    steps_for(out).geam_into(out, a, b, alpha, beta)
 
 
 def _fill_out(out: Tensor, a: Tensor, triangle: str, kind: str) -> None:
-    _steps_for(out).fill_out_into(out, a, triangle, kind)
+    steps_for(out).fill_out_into(out, a, triangle, kind)
 
 
 def _trsm(out: Tensor, a: Tensor, b: Tensor, alpha: Term, triangle: str, has_unit_diagonal: bool) -> None:
-    steps = _steps_for(out)
-    if not same_view(out, b):
+    steps = steps_for(out)
+    if alpha is not None:  # first, since the solution for b itself may be out of range
+        steps.geam_into(out, b.expand_as(out), None, alpha, None)
+    elif not same_view(out, b):
         out.copy_(b)
     if not isinstance(alpha, float) or alpha != 0:
         steps.solve_in_place(out, a, triangle, has_unit_diagonal)
-    if alpha is not None:  # last, so that a zero on the device also wipes out NaN
-        steps.geam_into(out, out, None, alpha, None)
+    if isinstance(alpha, Tensor):  # a zero on the device also wipes out NaN from `a`
+        steps.geam_into(out, out, None, (alpha != 0).to(out.dtype), None)
 
 
-def _steps_for(out: Tensor) -> ModuleType:
+def steps_for(out: Tensor) -> ModuleType:
+    """The module with the kernels' launches, or with their plain definitions."""
     if not launcher.current.runs_kernels_on(out):
         return _definition
     from trilith.blas import _launches  # it imports Triton

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from trilith._gemm.checks import Scalar, as_operand, product_shape
 from trilith._gemm.definition import sum_type
-from trilith._gemm.operators import PRODUCT
+from trilith._gemm.operators import PRODUCT, remember
+from trilith._gemm.repeats import Call
 from trilith._gemm.support import ALL_TYPES, FLOAT_TYPES
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.operands import Array, Precision
@@ -28,10 +29,15 @@ def gemm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`c = alpha * a @ b + beta * c`."""
+    call = Call("gemm", precision, out_dtype, a=a, b=b, alpha=alpha, beta=beta, addend=c, out=c)
+    if (repeated := call.repeat()) is not None:
+        return repeated
+
     a, b = as_pair(a, b, ALL_TYPES)
     shape = product_shape(a.shape, b.shape, "a @ b")
     update = checked_update({"a": a, "b": b}, shape, c, alpha, beta, precision, out_dtype)
-    return update.run(update.product(a, b))
+    product = update.product(a, b)
+    return remember(call, product, update.run(product))
 
 
 def symm(

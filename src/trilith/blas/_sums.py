@@ -3,24 +3,30 @@
 from torch import Tensor
 
 from trilith._gemm.checks import Scalar, as_scalar
+from trilith._gemm.repeats import Call
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.layouts import broadcast_shapes
 from trilith._runtime.operands import Array
 from trilith._runtime.outputs import run_into
 from trilith.blas._arguments import as_pair, checked_output
-from trilith.blas._operators import GEAM
+from trilith.blas._operators import GEAM, steps_for
 
 
 def geam(a: Array, b: Array, *, alpha: Scalar = 1, beta: Scalar = 1, out: Array | None = None) -> Tensor:
     """Return `alpha * a + beta * b`. A zero factor leaves out its operand, even NaN. `out` may be `a` or `b`."""
+    call = Call("geam", a=a, b=b, alpha=alpha, beta=beta, out=out)
+    if (repeated := call.repeat()) is not None:
+        return repeated
+
     a, b = as_pair(a, b)
     shape = broadcast_shapes(a.shape, b.shape)
     if shape is None or a.shape[-2:] != b.shape[-2:]:
         raise ArgumentError(f"b has shape {tuple(b.shape)}, but must match a, which has {tuple(a.shape)}")
     scalars = {"alpha": as_scalar("alpha", alpha, a.device), "beta": as_scalar("beta", beta, a.device)}
     if out is None:
-        result: Tensor = GEAM(a, b, *scalars.values())
-        return result
-    output = checked_output("out", out, shape, a.dtype, scalars, may_replace={"a": a, "b": b})
-    run_into([output], GEAM, a, b, *scalars.values())
-    return output.tensor
+        result = GEAM(a, b, *scalars.values())
+    else:
+        output = checked_output("out", out, shape, a.dtype, scalars, may_replace={"a": a, "b": b})
+        run_into([output], GEAM, a, b, *scalars.values())
+        result = output.tensor
+    return call.remember(result, lambda: steps_for(result).prepare_geam(result, a, b, *scalars.values()))

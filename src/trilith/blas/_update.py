@@ -10,7 +10,7 @@ from trilith._gemm import checks
 from trilith._gemm.checks import Scalar
 from trilith._gemm.operators import PRODUCT
 from trilith._gemm.request import Product, Term
-from trilith._gemm.support import HALF_TYPES
+from trilith._gemm.support import FP8_TYPES, HALF_TYPES
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.operands import Array, Precision, as_writable, check_precision
 from trilith._runtime.outputs import Output, run_into
@@ -68,7 +68,7 @@ def checked_update(
         return Update(None, dtype, precision, scalars["alpha"], None, None)
 
     c = as_writable("c", c)
-    if out_dtype is None and a.itemsize <= 2 and c.dtype in (torch.float32, *(HALF_TYPES if a.itemsize == 1 else ())):
-        dtype = c.dtype
+    if out_dtype is None and (a.dtype in FP8_TYPES or (a.dtype in HALF_TYPES and c.dtype == torch.float32)):
+        dtype = checks.result_type(a.dtype, c.dtype, "c")
     output = checked_output("c", c, shape, dtype, {**operands, **scalars}, may_replace={})
     return Update(output, dtype, precision, scalars["alpha"], scalars["beta"], c)

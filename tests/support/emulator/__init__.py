@@ -1,4 +1,4 @@
-"""Runs the kernels' own source on CPU tensors: CUDA C++ compiled by g++ against primitives.h, Triton interpreted."""
+"""Runs the kernels' own source on CPU tensors: CUDA C++ through g++ and the headers here, Triton interpreted."""
 
 import ctypes
 import functools
@@ -11,6 +11,7 @@ import torch
 import trilith
 from support.emulator.interpreter import interpret
 from trilith._runtime.cache import cached
+from trilith._runtime.kernel import TILE_MAP_WORDS
 from trilith._runtime.launcher import Launcher
 from trilith._runtime.triton_kernel import TritonLaunch
 
@@ -18,7 +19,7 @@ HERE = Path(__file__).parent
 COMMAND = [
     *("g++", "-std=c++20", "-O2", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique"),
     *("-U_FORTIFY_SOURCE", "-fcf-protection=none"),  # both forbid a jump to another stack
-    *("-fvisibility=hidden", "-shared", "-fPIC", "-include", str(HERE / "primitives.h"), "-xc++", "-"),
+    *("-fvisibility=hidden", "-shared", "-fPIC", "-include", str(HERE / "hopper.h"), "-xc++", "-"),
 ]
 EXPORT = """
 extern "C" [[gnu::visibility("default")]] const char* launch(
@@ -45,7 +46,10 @@ class Emulator(Launcher):
         if isinstance(launch, TritonLaunch):
             interpret(launch, values, self.seed)
         else:
-            self.emulate(launch, values)
+            self.emulate(launch, launch.fields(values, encode_tile_map))
+
+    def zero(self, address, words, device):
+        ctypes.memset(address, 0, 4 * words)
 
     def emulate(self, launch, fields):
         assert launch.shared_bytes <= self.describe(0).shared_memory
@@ -56,6 +60,11 @@ class Emulator(Launcher):
 
     def source_of(self, kernel):
         return kernel.source()
+
+
+def encode_tile_map(tiles, base):
+    fields = base + tiles.data.offset, tiles.data.dtype.itemsize, *tiles.shape, *tiles.strides, *tiles.tile
+    return bytes((ctypes.c_int64 * TILE_MAP_WORDS)(*fields))
 
 
 @functools.cache

@@ -10,7 +10,8 @@ import triton.language as tl
 from triton.language.extra import cuda
 from triton.runtime import JITFunction, interpreter
 
-from trilith._runtime.triton_kernel import ALIGNMENT, TYPE_NAMES, Count, Fixed, Number, Pointer, TileMap, map_leaves
+from trilith._runtime.arguments import ALIGNMENT, Count, Fixed, Number, Pointer, TileMap, map_leaves
+from trilith._runtime.triton_kernel import TYPE_NAMES
 
 TORCH_TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 BUILDER = interpreter.interpreter_builder

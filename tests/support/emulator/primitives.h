@@ -10,6 +10,7 @@
 #define threadIdx host::thread_index
 #define blockIdx host::block_index
 #define blockDim host::block_size
+#define gridDim host::grid_size
 
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
@@ -154,7 +155,9 @@ const char* launch_on_host(void (*entry)(Arguments), unsigned blocks, int thread
                            unsigned seed, const int64_t* fields, size_t field_count) {
   if (field_count * sizeof *fields != sizeof(Arguments)) return "the fields do not fill the kernel's argument";
   try {
-    host::run_grid(blocks, threads, shared_bytes, seed, [=] { entry(*reinterpret_cast<const Arguments*>(fields)); });
+    Arguments arguments;
+    memcpy(&arguments, fields, sizeof arguments);
+    host::run_grid(blocks, threads, shared_bytes, seed, [&] { entry(arguments); });
     return nullptr;
   } catch (const host::Failure& failure) {
     static std::string message;

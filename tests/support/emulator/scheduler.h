@@ -39,6 +39,7 @@ struct Thread {
   int barrier = 0, barrier_threads = 0, exchanges = 0;
   std::vector<Copy> open_copies;
   std::deque<std::vector<Copy>> copy_groups;
+  std::deque<std::function<void()>> products;
 };
 
 struct Warp {
@@ -72,7 +73,7 @@ struct ThreadBlock {
 
 struct Failure { std::string what; };
 
-inline Index3 thread_index, block_index, block_size;
+inline Index3 thread_index, block_index, block_size, grid_size;
 inline ThreadBlock* block;
 inline size_t shared_bytes;
 inline long turns_without_progress;
@@ -146,7 +147,7 @@ inline void check_finished_block() {
 
 // Throws Failure. Blocks start in a random order, since CUDA promises none.
 inline void run_grid(unsigned blocks, int threads, size_t shared, unsigned seed, std::function<void()> body) {
-  kernel = body, block_size.x = threads, shared_bytes = shared, turns_without_progress = 0;
+  kernel = body, grid_size.x = blocks, block_size.x = threads, shared_bytes = shared, turns_without_progress = 0;
   std::mt19937 random(seed);
   std::vector<unsigned> waiting(blocks);
   for (unsigned i = 0; i < blocks; ++i) waiting[i] = i;

@@ -16,6 +16,7 @@ SIDE = tl.constexpr(64)
 """Of the tiles that these kernels work on. Planes are padded with zeros to a multiple of it."""
 
 _VERDICT_STEP = tl.constexpr(2048)
+_ROW_GROUPS = tl.constexpr(8)
 _IMBALANCE_BITS = tl.constexpr(8)
 _NOT_FINITE = tl.constexpr(255)
 
@@ -28,6 +29,8 @@ class Packing(NamedTuple):
     """Each row holds its high plane, then its low one."""
     row_peaks: Any
     depth_peaks: Any
+    common_peaks: Any
+    """Also along the depth: what many of a tile's rows reach, so that a few outliers do not count."""
     rows: Any
     batch: Any
     """With 1 where the operand is broadcast, so that it is packed once."""
@@ -85,7 +88,9 @@ def _measure(packing: Packing, tile: tl.tensor, depth: tl.tensor) -> None:
     place = tile_place(tile, packing.batch, packing.rows, depth, SIDE)
     exponents = (load(packing.source, place).to(tl.int32, bitcast=True) >> 23) & 0xFF
     _raise_peaks(packing.row_peaks, place, place.rows, tl.max(exponents, 1))
-    _raise_peaks(packing.depth_peaks, place, place.columns, tl.max(exponents, 0))
+    group_peaks = tl.max(exponents.reshape(SIDE // _ROW_GROUPS, _ROW_GROUPS, SIDE), 0)
+    _raise_peaks(packing.depth_peaks, place, place.columns, tl.max(group_peaks, 0))
+    _raise_peaks(packing.common_peaks, place, place.columns, tl.min(group_peaks, 0))
 
 
 @triton.jit
@@ -106,19 +111,28 @@ def _pack(packing: Packing, tile: tl.tensor, planes: Planes) -> None:
 
 @triton.jit
 def _judge(planes: Planes, member: tl.tensor, batch: tl.tuple) -> None:
+    a, b = planes.a, planes.b
+    is_unfit = _is_unfit(start_of(a.depth_peaks, member, batch), start_of(b.depth_peaks, member, batch), planes.depth)
+    is_unfit |= _is_unfit(
+        start_of(a.common_peaks, member, batch), start_of(b.common_peaks, member, batch), planes.depth
+    )
+    tl.store(planes.verdicts + member, is_unfit.to(tl.int32))
+
+
+@triton.jit
+def _is_unfit(a_peaks: tl.tensor, b_peaks: tl.tensor, depth: tl.tensor) -> tl.tensor:
     """Planes will do if the largest term of the product is about as large as the operands' peaks suggest."""
-    a_peaks, b_peaks = start_of(planes.a.depth_peaks, member, batch), start_of(planes.b.depth_peaks, member, batch)
     a_top = tl.zeros((_VERDICT_STEP,), tl.int32)
     b_top, term_top = a_top, a_top
-    for first in range(0, planes.depth, _VERDICT_STEP):
-        part = span(first, _VERDICT_STEP, planes.depth)
+    for first in range(0, depth, _VERDICT_STEP):
+        part = span(first, _VERDICT_STEP, depth)
         a_peak = tl.load(a_peaks + part.indices, part.inside, other=0)
         b_peak = tl.load(b_peaks + part.indices, part.inside, other=0)
         a_top, b_top = tl.maximum(a_top, a_peak), tl.maximum(b_top, b_peak)
         term_top = tl.maximum(term_top, a_peak + b_peak)
     a_largest, b_largest = tl.max(a_top), tl.max(b_top)
     is_lopsided = tl.max(term_top) < a_largest + b_largest - _IMBALANCE_BITS
-    tl.store(planes.verdicts + member, (is_lopsided | (tl.maximum(a_largest, b_largest) == _NOT_FINITE)).to(tl.int32))
+    return is_lopsided | (tl.maximum(a_largest, b_largest) == _NOT_FINITE)
 
 
 @triton.jit

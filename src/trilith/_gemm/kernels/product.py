@@ -1,4 +1,4 @@
-"""The product kernel, and the one that adds up its parts when the depth is split."""
+"""The product kernel."""
 
 from typing import Any, NamedTuple
 
@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from trilith._gemm.kernels.epilogue import column_span, finish
+from trilith._gemm.kernels.gather import store_part
 from trilith._gemm.kernels.matrices import Place, Span, addresses, in_triangle, span
 from trilith._gemm.kernels.planes import Planes, unscaled
 from trilith._gemm.kernels.stream import await_earlier_work, prefetch
@@ -45,7 +46,7 @@ class Schedule(NamedTuple):
     tasks: Any
     parts: Any
     partial_sums: Any
-    """If the depth is split: room for a tile of each task."""
+    """If the depth is split: where the parts go."""
     overlaps_tiles: Any
     """A program loads its next tile while it stores the last."""
     shifts_last_rows: Any
@@ -65,29 +66,13 @@ def product_kernel(problem: Problem, schedule: Schedule, planes: Planes, starts_
         tile = _tile_for(task, problem, schedule)
         if problem.out_triangle is None or _reaches(tile, schedule, problem.out_triangle):
             total = _sum(problem, schedule, planes, tile)
-            if schedule.partial_sums is not None:
-                tl.store(_partial_sums(schedule, task, tl.arange(0, schedule.tile_rows)), total)
+            if schedule.partial_sums.data is not None:
+                part = tile.place.member * schedule.parts + task % schedule.parts
+                store_part(total, schedule.partial_sums, part, problem.rows, tile.place.rows, tile.first_column)
             elif problem.out_triangle is not None and _crosses_diagonal(tile, schedule):
                 _finish(total, problem, tile.place, tile.first_column, problem.out_triangle)
             else:
                 _finish(total, problem, tile.place, tile.first_column, None)
-
-
-@triton.jit
-def gather_kernel(problem: Problem, schedule: Schedule, slice_rows: tl.constexpr, starts_early: tl.constexpr) -> None:
-    """Add up the parts of a few rows of a tile, always in the same order."""
-    slices = schedule.tile_rows // slice_rows
-    first_task, first_row = tl.program_id(0) // slices * schedule.parts, tl.program_id(0) % slices * slice_rows
-    tile = _tile_for(first_task, problem, schedule)
-    await_earlier_work(starts_early, schedule.invites_next)
-    if problem.out_triangle is None or _reaches(tile, schedule, problem.out_triangle):
-        rows_in_tile = first_row + tl.arange(0, slice_rows)
-        total = tl.load(_partial_sums(schedule, first_task, rows_in_tile))
-        for part in tl.range(1, schedule.parts, num_stages=4):
-            total += tl.load(_partial_sums(schedule, first_task + part, rows_in_tile))
-        rows = _owned_rows(tile.first_row + first_row, slice_rows, tile.first_owned_row, problem, schedule)
-        place = Place(tile.place.member, problem.batch, rows, tile.place.columns)
-        _finish(total, problem, place, tile.first_column, problem.out_triangle)
 
 
 @triton.jit
@@ -141,22 +126,14 @@ def _tile_for(task: tl.tensor, problem: Problem, schedule: Schedule) -> Tile:
     first_owned_row, first_column = row * schedule.tile_rows, column * schedule.tile_columns
     first_row = first_owned_row
     if schedule.shifts_last_rows:
-        first_row = tl.minimum(first_row, problem.rows - schedule.tile_rows)
-    rows = _owned_rows(first_row, schedule.tile_rows, first_owned_row, problem, schedule)
+        first_row = tl.maximum(0, tl.minimum(first_row, problem.rows - schedule.tile_rows))
+    rows = span(first_row, schedule.tile_rows, problem.rows)
+    if schedule.shifts_last_rows:
+        rows = Span(rows.indices, rows.inside & (rows.indices >= first_owned_row))
     columns = column_span(first_column, schedule.tile_columns, problem.columns, problem.epilogue.is_gated)
     first_depth, end_depth = _depth_range(first_row, part, problem, schedule)
     place = Place(member, problem.batch, rows, columns)
-    return Tile(place, first_row, first_owned_row, first_column, first_depth, end_depth)
-
-
-@triton.jit
-def _owned_rows(
-    first: tl.tensor, count: tl.constexpr, first_owned: tl.tensor, problem: Problem, schedule: Schedule
-) -> Span:
-    rows = span(first, count, problem.rows)
-    if schedule.shifts_last_rows:
-        rows = Span(rows.indices, rows.indices >= first_owned)
-    return rows
+    return Tile(place, first_row, first_column, first_depth, end_depth)
 
 
 @triton.jit
@@ -167,7 +144,7 @@ def _depth_range(first_row: tl.tensor, part: tl.tensor, problem: Problem, schedu
         end = tl.minimum(end, tl.cdiv(first_row + schedule.tile_rows, schedule.step))
     elif problem.a_triangle == "upper":
         first = first_row // schedule.step
-    if schedule.partial_sums is not None:
+    if schedule.partial_sums.data is not None:
         share = tl.cdiv(end - first, schedule.parts)
         first += part * share
         end = tl.minimum(end, first + share)
@@ -183,9 +160,3 @@ def _reaches(tile: Tile, schedule: Schedule, triangle: tl.constexpr) -> tl.tenso
 def _crosses_diagonal(tile: Tile, schedule: Schedule) -> tl.tensor:
     offset = tile.first_column - tile.first_row
     return (offset > -schedule.tile_columns) & (offset < schedule.tile_rows)
-
-
-@triton.jit
-def _partial_sums(schedule: Schedule, task: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    first_entries = (task * schedule.tile_rows + rows) * schedule.tile_columns
-    return schedule.partial_sums + first_entries[:, None] + tl.arange(0, schedule.tile_columns)[None, :]

@@ -15,8 +15,6 @@ class Tile(NamedTuple):
 
     place: Any
     first_row: Any
-    first_owned_row: Any
-    """Rows before this belong to the tile above."""
     first_column: Any
     first_depth: Any
     end_depth: Any

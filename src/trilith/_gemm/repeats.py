@@ -1,0 +1,103 @@
+"""A call like an earlier one goes straight to its launches: the checks cost the host more than a small product."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trilith._runtime import launcher
+from trilith._runtime.arguments import ALIGNMENT
+from trilith._runtime.layouts import elements_spanned
+from trilith._runtime.operators import is_plain_call
+from trilith._runtime.sequence import Launches
+
+_MAX_KNOWN = 4096
+
+
+class _Known(NamedTuple):
+    launches: Launches
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    device_index: int
+    neighbours: tuple[tuple[str, int, int], ...]
+    """The inputs that `out` must be apart from, each with its bytes and out's."""
+
+
+KNOWN: dict[Hashable, _Known] = {}
+
+
+class Call:
+    """A function's unchecked arguments. Tensors and numbers have the names that its launches know them by."""
+
+    def __init__(self, *options: Any, **operands: Any) -> None:
+        self._operands = operands
+        self._values: dict[str, Any] = {}
+        self._key = self._describe(options) if is_plain_call(*operands.values()) else None
+
+    def repeat(self) -> Tensor | None:
+        """Run it and return the result, if a call with the same checks and launches has run before."""
+        try:
+            known = self._key and KNOWN.get(self._key)
+        except TypeError:  # an option that cannot be hashed, which the checks will name
+            return None
+        if not known:
+            return None
+        values, out = self._values, self._operands["out"]
+        if out is None:
+            out = torch.empty(known.shape, dtype=known.dtype, device=known.device)
+            values["out"] = out.data_ptr()
+        elif self._is_free_to_write(out, known):
+            torch.autograd.graph.increment_version(out)
+        else:
+            return None
+        known.launches.run(values, known.device, known.device_index)
+        return out  # type: ignore[no-any-return]
+
+    def remember(self, result: Tensor, prepare: Callable[[], tuple[Launches, dict[str, Any]]]) -> Tensor:
+        """Keep what `prepare` gives, which must be all the work that led to `result`. Return that."""
+        if self._key is None or self._key in KNOWN or not launcher.current.runs_kernels_on(result):
+            return result
+        tensors = {name: operand for name, operand in self._operands.items() if isinstance(operand, Tensor)}
+        if not (result.numel() and all(self._values[name] for name in tensors)):  # an empty tensor has no address
+            return result
+        launches, values = prepare()
+        given = self._values | {"out": result.data_ptr()}
+        if values.items() <= given.items():
+            apart = [name for name in tensors if given[name] != given["out"]]
+            neighbours = tuple((name, _bytes_of(tensors[name]), _bytes_of(result)) for name in apart)
+            if len(KNOWN) >= _MAX_KNOWN:
+                KNOWN.clear()
+            KNOWN[self._key] = _Known(
+                launches, result.shape, result.dtype, result.device, result.get_device(), neighbours
+            )
+        return result
+
+    def _describe(self, options: tuple[Any, ...]) -> Hashable:
+        """All that the checks and launches depend on, but for overlaps; None if the call is not that simple."""
+        key: list[Any] = [options, launcher.current]
+        for name, operand in self._operands.items():
+            if operand is None:
+                continue
+            if type(operand) is int or type(operand) is float:
+                self._values[name] = float(operand)
+                key += name, operand == 0, operand == 1
+            elif isinstance(operand, Tensor) and not operand.is_nested:
+                address = self._values[name] = operand.data_ptr()
+                key += name, operand.shape, operand.stride(), operand.dtype, operand.device, address % ALIGNMENT
+            else:
+                return None
+        values = list(self._values.values())
+        return *key, *map(values.index, values)  # the last say which operands start at the same address
+
+    def _is_free_to_write(self, out: Tensor, known: _Known) -> bool:
+        start = self._values["out"]
+        for name, size, out_size in known.neighbours:
+            if -size < self._values[name] - start < out_size:
+                return False
+        return not out.is_inference() or torch.is_inference_mode_enabled()
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    return elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize

@@ -1,0 +1,77 @@
+"""The tiles that the ring kernel can have, and what each costs."""
+
+import itertools
+
+import torch
+
+from trilith._gemm.arithmetic import way_of
+from trilith._gemm.sizes import Sizes, Tile
+from trilith._runtime.device import DeviceInfo
+from trilith._runtime.operands import Precision
+
+WARPS = 12
+
+_LINE_BYTES = 128
+_ROWS = (64, 128, 144, 176)
+_COLUMNS = (128, 256)
+_SUM_REGISTERS = 216
+_MAX_STAGES = 6
+_MIN_ROWS, _MIN_COLUMNS, _MIN_STEPS = 129, 128, 4
+
+# The cost model, in clocks of one SM, fitted to times on an H100.
+_ENTRIES_PER_STEP_CLOCK = 30
+_LOADED_BYTES_PER_CLOCK = 74
+_STEP_CLOCKS = 40
+_STORE_CLOCKS = 0.04
+_TASK_CLOCKS = 3800
+_GATHER_CLOCKS = 4800
+_GATHER_CLOCKS_PER_ENTRY = 0.5
+
+
+def is_worth_a_ring(sizes: Sizes, dtype: torch.dtype, device: DeviceInfo) -> bool:
+    """Thinner products only wait for memory, and Triton's small tiles do that better."""
+    is_fat = sizes.m >= _MIN_ROWS and sizes.n >= _MIN_COLUMNS and sizes.k * dtype.itemsize >= _MIN_STEPS * _LINE_BYTES
+    return _can_take(dtype, device) and sizes.batch == 1 and is_fat
+
+
+def _can_take(dtype: torch.dtype, device: DeviceInfo) -> bool:
+    return device.has_wgmma and dtype.itemsize <= 2
+
+
+def sums_in_registers(dtype: torch.dtype, precision: Precision, device: DeviceInfo) -> bool:
+    """Whether each step's sums leave the tensor core."""
+    return way_of(dtype, precision, device) == "precise fp8"
+
+
+def tiles(dtype: torch.dtype, precision: Precision, device: DeviceInfo) -> list[Tile]:
+    """A thread holds its share of the sums; and if they are added in registers, one product's terms."""
+    has_terms = sums_in_registers(dtype, precision, device)
+    return [
+        (rows, columns, _LINE_BYTES // dtype.itemsize)
+        for rows, columns in itertools.product(_ROWS, _COLUMNS)
+        if _can_take(dtype, device) and rows * columns // 256 + has_terms * rows // 2 <= _SUM_REGISTERS
+    ]
+
+
+def stages(tile: Tile, device: DeviceInfo) -> int:
+    """As many as fit."""
+    return max(count for count in range(_MAX_STAGES + 1) if shared_bytes(*tile[:2], count) <= device.shared_memory)
+
+
+def shared_bytes(rows: int, columns: int, stages: int) -> int:
+    """The size of ring.cu's `Shared`: stages with two barriers each, and the warps' padded trays."""
+    return stages * ((rows + columns) * _LINE_BYTES + 16) + 8 * (columns + 32) * 4
+
+
+def clocks(tile: Tile, parts: int, sizes: Sizes, device: DeviceInfo) -> float:
+    """How long the SM with the most tasks takes."""
+    rows, columns, step = tile
+    multiplying, loading = (
+        rows * columns / _ENTRIES_PER_STEP_CLOCK,
+        (rows + columns) * _LINE_BYTES / _LOADED_BYTES_PER_CLOCK,
+    )
+    steps, tasks = -(-sizes.k // (step * parts)), -(-sizes.tiles(rows, columns) * parts // device.sm_count)
+    task = steps * (max(multiplying, loading) + _STEP_CLOCKS) + rows * columns * _STORE_CLOCKS + _TASK_CLOCKS
+    partial_sums = sizes.m * sizes.n * parts / device.sm_count
+    gathering = _GATHER_CLOCKS + partial_sums * _GATHER_CLOCKS_PER_ENTRY if parts > 1 else 0
+    return tasks * task + gathering

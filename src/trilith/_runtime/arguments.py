@@ -1,0 +1,103 @@
+"""A launch's arguments: a tree of tuples, made once for each shape of problem.
+
+Its `Pointer`, `Number` and `TileMap` leaves are filled in at each launch, from values given by name.
+So a call costs the host no more than writing a few addresses.
+"""
+
+import struct
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+ALIGNMENT = 16
+"""The bytes in a vector: the most that one load can take."""
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An address, some bytes past the named value."""
+
+    name: str
+    dtype: torch.dtype
+    offset: int = 0
+    is_aligned: bool = True
+
+
+@dataclass(frozen=True)
+class Number:
+    """A float64."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class TileMap:
+    """What the copy engine (TMA) needs to read tiles of an array, with zeros beyond its edges. The last stride is 1."""
+
+    data: Pointer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    tile: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Count:
+    """An integer whose changes should not cause compilations."""
+
+    value: int
+    counts_vectors: bool = False
+    """Whether it pays to tell the compiler that this is a whole number of vectors, if it is."""
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A constant of the compilation."""
+
+    value: object
+
+
+class Words(NamedTuple):
+    """Arguments as 64-bit words, with zeros at the places that the last three fields list."""
+
+    known: tuple[int, ...]
+    pointers: tuple[tuple[int, str, int], ...]
+    """Each with its name and offset."""
+    numbers: tuple[tuple[int, str], ...]
+    tile_maps: tuple[tuple[int, TileMap], ...]
+
+    def fill(self, words: "array[int]", values: Mapping[str, Any]) -> None:
+        """Write the pointers and numbers into a copy of `known`."""
+        for place, name, offset in self.pointers:
+            words[place] = values[name] + offset
+        for place, name in self.numbers:
+            struct.pack_into("d", words, 8 * place, values[name])
+
+
+def words_of(flat: Iterable[Pointer | Number | TileMap | int]) -> Words:
+    """A word for each."""
+    placed = list(enumerate(flat))
+    return Words(
+        known=tuple(leaf if isinstance(leaf, int) else 0 for _, leaf in placed),
+        pointers=tuple((place, leaf.name, leaf.offset) for place, leaf in placed if isinstance(leaf, Pointer)),
+        numbers=tuple((place, leaf.name) for place, leaf in placed if isinstance(leaf, Number)),
+        tile_maps=tuple((place, leaf) for place, leaf in placed if isinstance(leaf, TileMap)),
+    )
+
+
+def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Each leaf of nested tuples, after the indices that lead to it."""
+    if isinstance(tree, tuple):
+        for index, branch in enumerate(tree):
+            yield from leaves(branch, (*path, index))
+    else:
+        yield path, tree
+
+
+def map_leaves(convert: Callable[[Any], Any], tree: Any) -> Any:
+    """The same nested tuples around other leaves."""
+    if not isinstance(tree, tuple):
+        return convert(tree)
+    return getattr(tree, "_make", tuple)(map_leaves(convert, branch) for branch in tree)

@@ -1,0 +1,91 @@
+"""Hopper's ring kernel: each tile, the edges, and the operands that it leaves to Triton's kernel."""
+
+import dataclasses
+import random as picking
+
+import pytest
+import torch
+from support.products import FP8, assert_rounded_once, plan_like, random, scattered, type_name, whole_numbers
+
+import trilith
+from trilith._gemm.ring import plan as ring
+from trilith._runtime import launcher
+
+H100 = trilith.device_info("sm_90")
+
+
+@pytest.fixture
+def hopper(device):
+    if not launcher.current.describe(0).has_wgmma:
+        pytest.skip("needs sm_90")
+    return device
+
+
+def ring_plan(dtype, device, rows=64, columns=128, split_k=1, precision="full"):
+    plan, tile = plan_like(4096, 4096, 4096, dtype, device, precision=precision), (rows, columns, 128 // dtype.itemsize)
+    stages = ring.stages(tile, launcher.current.describe(0))
+    return dataclasses.replace(plan, tile=tile, stages=stages, split_k=split_k)
+
+
+def operands(m, n, k, dtype, device):
+    return whole_numbers(m, k, dtype=dtype, device=device), whole_numbers(n, k, dtype=dtype, device=device)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile"),
+    [(dtype, tile[:2]) for dtype in (torch.half, FP8[0]) for tile in ring.tiles(dtype, "full", H100)],
+    ids=lambda value: type_name(value) or str(value),
+)
+def test_every_tile(hopper, dtype, tile):
+    x, weight = operands(200, 264, 272, dtype, hopper)
+    result = trilith.linear(x, weight, out_dtype=torch.float32, plan=ring_plan(dtype, hopper, *tile))
+    assert torch.equal(result, x.float() @ weight.float().T)
+
+
+@pytest.mark.parametrize("split_k", [1, 3, 7])
+@pytest.mark.parametrize(("dtype", "precision"), [(torch.bfloat16, "full"), (FP8[1], "fast")], ids=type_name)
+def test_ragged_sizes_and_any_result(hopper, dtype, precision, split_k, seed):
+    pick, plan = picking.Random(seed), ring_plan(dtype, hopper, split_k=split_k, precision=precision)
+    for m, n, k in ((1, 1, 6416), (63, 130, 1040), (130, 67, 528)):
+        x, weight = operands(m, n, k, dtype, hopper)
+        out = scattered(torch.zeros(m, n, device=hopper), pick)
+        trilith.linear(x, weight, out_dtype=out.dtype, precision=precision, plan=plan, out=out)
+        assert torch.equal(out, x.float() @ weight.float().T)
+        storage = out.as_strided((out.untyped_storage().nbytes() // out.itemsize,), (1,), 0)
+        assert storage.isnan().sum() == storage.numel() - out.numel()
+
+
+@pytest.mark.parametrize("n", [262, 264])
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_a_gated_result_in_place(hopper, n, split_k):
+    x, weight = (random(rows, 192, dtype=torch.half, device=hopper) / 4 for rows in (100, n))
+    bias, residual = (random(*shape, dtype=torch.half, device=hopper) for shape in ((n,), (100, n // 2)))
+    gates, ups = (x.double() @ weight.double().T + bias).chunk(2, -1)
+    exact, plan = residual + gates * gates.sigmoid() * ups, ring_plan(torch.half, hopper, split_k=split_k)
+    trilith.linear(x, weight, bias, activation="swiglu", residual=residual, plan=plan, out=residual)
+    assert_rounded_once(residual, exact)
+
+
+@pytest.mark.parametrize("dtype", [*FP8, torch.bfloat16], ids=type_name)
+def test_narrow_results_are_rounded_to_nearest_and_keep_nan(hopper, dtype):
+    x, weight = operands(70, 128, 128, torch.half, hopper)
+    x[0], x[1] = torch.nan, 30_000 * x[1]
+    exact = (x.float() @ weight.float().T).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    result = trilith.linear(x, weight, out_dtype=dtype, plan=ring_plan(torch.half, hopper))
+    torch.testing.assert_close(result.float(), exact.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_blas_s_rules_for_zeros(hopper, monkeypatch):
+    monkeypatch.setattr(ring, "is_worth_a_ring", lambda *_: True)
+    a, b = operands(71, 136, 128, torch.half, hopper)
+    c, zero = torch.full((71, 136), torch.nan, device=hopper).half(), torch.zeros((), device=hopper)
+    assert torch.equal(trilith.blas.gemm(a, b.T, c, alpha=2, beta=zero), 2 * a @ b.T)
+    assert torch.equal(trilith.blas.gemm(a * torch.nan, b.T, c, alpha=zero, beta=0.5), a @ b.T)
+
+
+@pytest.mark.parametrize("rows", [64, 176])
+def test_a_ring_plan_also_serves_other_operands(hopper, rows):
+    (x, weight), plan = operands(100, 130, 128, torch.half, hopper), ring_plan(torch.half, hopper, rows, 256)
+    batch = x.view(2, 50, 128), weight.view(2, 65, 128).mT
+    for a, b in ((x, weight.T.contiguous()), (x[:, 1:], weight.T[1:]), batch):
+        assert torch.equal(trilith.matmul(a, b, plan=plan), a @ b)

@@ -1,0 +1,144 @@
+// The package's hopper.cuh, for g++. Copies and products happen as late as is allowed, and nothing is swizzled.
+#include <map>
+
+#include "primitives.h"
+
+#define __grid_constant__
+#define __expf expf
+
+template <class T, int kCount> struct Run;
+struct Half;
+struct BFloat16;
+struct E4M3;
+struct E5M2;
+
+template <class T> T* aligned_as(void* address) {
+  host::require(uintptr_t(address) % alignof(T) == 0, "a misaligned address");
+  return static_cast<T*>(address);
+}
+
+namespace host {
+
+struct Format {
+  int exponent_bits, fraction_bits;
+  float largest;
+  bool saturates, has_infinity;
+
+  int bias() const { return (1 << exponent_bits - 1) - 1; }
+  unsigned sign() const { return 1u << exponent_bits + fraction_bits; }
+  unsigned infinity() const { return sign() - (1u << fraction_bits); }
+
+  float value_of(unsigned bits) const {
+    const unsigned size = bits & ~sign(), exponent = size >> fraction_bits, fraction = size % (1u << fraction_bits);
+    float value = std::ldexp(fraction + (exponent ? 1 << fraction_bits : 0), max<int>(exponent, 1) - bias() - fraction_bits);
+    if (!(value <= largest)) value = has_infinity && size == infinity() ? INFINITY : NAN;
+    return bits & sign() ? -value : value;
+  }
+
+  unsigned bits_of(float x) const {
+    if (std::isnan(x)) return sign() - 1;
+    const double size = min<double>(std::abs(x), saturates ? largest : 2. * largest);
+    const int exponent = size == 0 ? 1 - bias() : max(std::ilogb(size), 1 - bias());
+    const unsigned units = std::nearbyint(std::ldexp(size, fraction_bits - exponent));
+    const unsigned bits = (exponent + bias() - 1 << fraction_bits) + units;
+    return (saturates ? bits : min(bits, infinity())) | (std::signbit(x) ? sign() : 0);
+  }
+};
+
+inline Format format_of(const Half*) { return {5, 10, 65504, false, true}; }
+inline Format format_of(const BFloat16*) { return {8, 7, 0x1.fep127f, false, true}; }
+inline Format format_of(const E4M3*) { return {4, 3, 448, true, false}; }
+inline Format format_of(const E5M2*) { return {5, 2, 57344, true, true}; }
+
+inline std::map<const void*, std::vector<std::function<int()>>> copies_for_barrier;
+
+}  // namespace host
+
+template <class T> requires std::is_class_v<T> float widen(T x) {
+  static const auto table = [] {
+    std::vector<float> values(1 << 8 * sizeof(T));
+    for (unsigned bits = 0; bits < values.size(); ++bits) values[bits] = host::format_of((T*)nullptr).value_of(bits);
+    return values;
+  }();
+  return table[x.bits];
+}
+
+template <class T> void narrow(Run<T, 2>& to, float x, float y) {
+  to.at[0].bits = host::format_of(to.at).bits_of(x), to.at[1].bits = host::format_of(to.at).bits_of(y);
+}
+
+inline float quotient(float x, float y) { return x / y; }
+inline void await_earlier_work() {}
+inline void invite_later_work() {}
+template <int kCount> void shrink_registers() {}
+template <int kCount> void grow_registers() {}
+template <class T> void pin(T&) {}
+
+struct alignas(8) Barrier {
+  unsigned char round, threads, missing_threads;
+  int missing_bytes;
+
+  void prepare(int count) {
+    *this = {0, (unsigned char)count, (unsigned char)count, 0};
+    host::copies_for_barrier.erase(this);
+  }
+  void arrive() {
+    host::require(missing_threads-- > 0, "too many threads arrive at a barrier");
+    end_round_if_complete();
+    host::suspend(host::State::yielded);
+  }
+  void arrive_announcing(int bytes) { missing_bytes += bytes, arrive(); }
+  void await_end_of(int awaited) {
+    while (round % 2 == (awaited & 1)) {
+      host::suspend(host::State::yielded);
+      for (auto& land : std::exchange(host::copies_for_barrier[this], {})) missing_bytes -= land(), end_round_if_complete();
+    }
+  }
+  void end_round_if_complete() {
+    if (missing_threads == 0 && missing_bytes == 0) ++round, missing_threads = threads;
+  }
+};
+
+// The fields are those that the emulator's Python side writes.
+struct alignas(64) TileMap {
+  const char* data;
+  long entry_bytes, shape[3], strides[3], tile[3], unused[5];
+
+  void prefetch() const {}
+
+  void copy(void* to, int outer, int middle, int inner, Barrier& barrier) const {
+    const long line_bytes = tile[2] * entry_bytes, bytes = tile[0] * tile[1] * line_bytes;
+    host::require(((unsigned char*)to - host::block->shared.data()) % 1024 == 0, "a tile is not aligned to eight lines");
+    memset(to, host::kPoison, bytes);
+    host::copies_for_barrier[&barrier].push_back([=, *this] {
+      memset(to, 0, bytes);
+      for (long line = 0; line < tile[0] * tile[1]; ++line) {
+        const long i = outer + line / tile[1], j = middle + line % tile[1], count = min(tile[2], shape[2] - inner);
+        if (i >= shape[0] || j >= shape[1] || count <= 0) continue;
+        const char* from = data + (i * strides[0] + j * strides[1] + inner) * entry_bytes;
+        memcpy((char*)to + line * line_bytes, from, count * entry_bytes);
+      }
+      return bytes;
+    });
+  }
+};
+
+template <class Left, class Right, int kSums, class Line>
+void start_product(float (&sums)[kSums], const Line* left, int left_spacing, const Line* right, bool accumulates) {
+  const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
+  host::self().products.push_back([=, &sums] {
+    for (int i = 0; i < kSums; ++i) {
+      const auto* lefts = (const Left*)&left[(2 * warp + i / 2 % 2) * left_spacing + lane / 4];
+      const auto* rights = (const Right*)&right[i / 4 * 8 + lane % 4 * 2 + i % 2];
+      double sum = accumulates ? sums[i] : 0;
+      for (size_t k = 0; k < sizeof(Line) / sizeof(Left); ++k) sum += double(widen(lefts[k])) * widen(rights[k]);
+      sums[i] = sum;
+    }
+  });
+}
+
+template <int kPending> void await_products() {
+  __syncwarp();
+  for (auto& products = host::self().products; products.size() > kPending; products.pop_front()) products.front()();
+  __syncwarp();
+}
