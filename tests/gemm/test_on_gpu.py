@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support.processes import assert_sanitizer_finds_nothing
 from support.products import FP8, assert_float32_contract, relative_error
 
 import trilith
@@ -84,3 +85,15 @@ def test_a_captured_graph_reads_new_data_and_new_scalars():
         graph.replay()
         torch.testing.assert_close(c, (2 * a.double() @ b.double()).float(), rtol=1e-5, atol=1e-4)
         torch.testing.assert_close(corners[1], 2 * c[-9:, -9:] @ b[:9, :9], rtol=1e-5, atol=1e-3)
+
+
+RAGGED_SIZES = """
+import torch, trilith
+for m, n, k, dtype in [(9, 1002, 8200, torch.half), (531, 1002, 4104, torch.half), (1030, 1002, 1043, torch.float32)]:
+    x, weight, residual = (torch.ones(shape, dtype=dtype, device="cuda") for shape in ((m, k), (n, k), (m, n)))
+    assert (trilith.linear(x, weight, residual=residual, beta=8, out=residual) == k + 8).all()
+"""
+
+
+def test_compute_sanitizer_finds_no_stray_address_at_ragged_sizes():
+    assert_sanitizer_finds_nothing("memcheck", "-c", RAGGED_SIZES)

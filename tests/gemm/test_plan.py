@@ -24,11 +24,8 @@ class Recorder(launcher.Launcher):
     def runs_kernels_on(self, tensor):
         return True
 
-    def launch(self, launch, device, values):
-        self.kernels.add(launch.kernel)
-
-    def zero(self, address, words, device):
-        pass
+    def _queue(self, launches, device, picked):
+        self.kernels.update(launch.kernel for launch in launches.kernels)
 
 
 def supports(architecture, dtype):

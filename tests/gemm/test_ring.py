@@ -1,5 +1,6 @@
 """Hopper's ring kernel: each tile, the edges, and the operands that it leaves to Triton's kernel."""
 
+import contextlib
 import dataclasses
 import random as picking
 
@@ -89,3 +90,31 @@ def test_a_ring_plan_also_serves_other_operands(hopper, rows):
     batch = x.view(2, 50, 128), weight.view(2, 65, 128).mT
     for a, b in ((x, weight.T.contiguous()), (x[:, 1:], weight.T[1:]), batch):
         assert torch.equal(trilith.matmul(a, b, plan=plan), a @ b)
+
+
+FAULTS = {
+    "no wait for a free stage": ("shared.drained[cursor.stage].await_end_of(cursor.round - 1);", ""),
+    "a stage handed back too early": ("await_products<kSlabs>();", "await_products<2 * kSlabs>();"),
+    "no wait for the last product": ("  }\n  await_products<0>();", "  }"),
+    "no wait for the tray": ("i % 4];\n  }\n  __syncwarp();", "i % 4];\n  }"),
+    "shifted rows stored twice": ("row >= task.first_owned_row && row < rows", "row < rows"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught(emulator, monkeypatch, name):
+    (x, weight), (right, wrong) = operands(70, 128, 1024, torch.half, "cpu"), FAULTS[name]
+
+    def faulty_source(kernel):
+        assert kernel.source().count(right) == 1
+        return kernel.source().replace(right, wrong)
+
+    def is_right():
+        out = torch.ones(70, 128, dtype=torch.half)
+        with contextlib.suppress(trilith.LaunchError):
+            trilith.linear(x, weight, residual=out, plan=ring_plan(torch.half, "cpu"), out=out)
+            return torch.equal(out, x @ weight.T + 1)
+
+    assert is_right()
+    monkeypatch.setattr(emulator, "source_of", faulty_source)
+    assert not all(is_right() for _ in range(8))

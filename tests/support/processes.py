@@ -1,7 +1,11 @@
 """Fresh interpreters, for what depends on a process's start."""
 
+import os
+import shutil
 import subprocess
 import sys
+
+import pytest
 
 
 def start_python(*arguments):
@@ -12,3 +16,14 @@ def output_of(process):
     output, errors = process.communicate()
     assert process.returncode == 0, errors
     return output
+
+
+def assert_sanitizer_finds_nothing(tool, *arguments):
+    """Run Python under one of compute-sanitizer's tools."""
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"]
+    sanitizer += ["--report-api-errors", "no"]  # cuda.bindings asks for functions that an older driver lacks
+    variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or a stray address would still be PyTorch's
+    run = subprocess.run([*sanitizer, sys.executable, *arguments], capture_output=True, env=variables)
+    assert run.returncode == 0, (run.stdout + run.stderr).decode()

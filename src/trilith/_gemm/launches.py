@@ -31,10 +31,10 @@ def multiply_into(out: Tensor, product: Product, listed: Listed = (), offsets: T
     launches, values = prepare(out, product, listed)
     if offsets is not None:
         values["offsets"] = offsets.data_ptr()
-    launches.run(values, out.device, out.get_device())
+    launcher.current.run(launches, out.device, out.get_device(), values)
 
 
-def prepare(out: Tensor, product: Product, listed: Listed = ()) -> tuple[Launches, dict[str, Any]]:
+def prepare(out: Tensor, product: Product, listed: Listed = ()) -> tuple[Launches, dict[str, int]]:
     """The launches, and the values that fill them in."""
     described, values = describe(zip(_OPERANDS, (out, product.a, product.b, *product[FIRST_TERM:]), strict=True))
     options = product.precision, tuple(product.plan or ()), product.activation, product.a_triangle, product.out_triangle

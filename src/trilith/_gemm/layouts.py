@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trilith._gemm.kernels.matrices import ABSENT, Matrices
-from trilith._runtime.arguments import ALIGNMENT, Count, Number, Pointer, map_leaves
+from trilith._runtime.arguments import ALIGNMENT, Count, Number, Pointer, bits_of, map_leaves
 
 _SMALL_ELEMENTS = 80 * 80
 
@@ -29,16 +29,16 @@ Described = tuple[tuple[Any, ...], ...]
 """For each operand its name, then the fields of its `Layout`. Plain tuples are the quickest to make and hash."""
 
 
-def describe(operands: Iterable[tuple[str, Any]]) -> tuple[Described, dict[str, Any]]:
-    """The layouts of the tensors and floats among the operands, and their addresses or values by name."""
+def describe(operands: Iterable[tuple[str, Any]]) -> tuple[Described, dict[str, int]]:
+    """The layouts of the tensors and floats among the operands, and their addresses or bits by name."""
     described: list[tuple[Any, ...]] = []
-    values: dict[str, Any] = {}
+    values: dict[str, int] = {}
     for name, operand in operands:
         if operand is None:
             continue
         if isinstance(operand, float):
             described.append((name,))
-            values[name] = operand
+            values[name] = bits_of(operand)
         else:
             address = values[name] = operand.data_ptr()
             described.append((name, operand.shape, operand.stride(), operand.dtype, address % ALIGNMENT == 0))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trilith._runtime import launcher
-from trilith._runtime.arguments import ALIGNMENT
+from trilith._runtime.arguments import ALIGNMENT, bits_of
 from trilith._runtime.layouts import elements_spanned
 from trilith._runtime.operators import is_plain_call
 from trilith._runtime.sequence import Launches
@@ -17,7 +17,8 @@ _MAX_KNOWN = 4096
 
 class _Known(NamedTuple):
     launches: Launches
-    shape: torch.Size
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
     device_index: int
@@ -33,29 +34,29 @@ class Call:
 
     def __init__(self, *options: Any, **operands: Any) -> None:
         self._operands = operands
-        self._values: dict[str, Any] = {}
+        self._values: dict[str, int] = {}
         self._key = self._describe(options) if is_plain_call(*operands.values()) else None
 
     def repeat(self) -> Tensor | None:
         """Run it and return the result, if a call with the same checks and launches has run before."""
         try:
-            known = self._key and KNOWN.get(self._key)
+            known = KNOWN.get(self._key) if self._key else None
         except TypeError:  # an option that cannot be hashed, which the checks will name
             return None
-        if not known:
+        if known is None:
             return None
         values, out = self._values, self._operands["out"]
         if out is None:
-            out = torch.empty(known.shape, dtype=known.dtype, device=known.device)
+            out = torch.empty_strided(known.shape, known.strides, dtype=known.dtype, device=known.device)
             values["out"] = out.data_ptr()
         elif self._is_free_to_write(out, known):
             torch.autograd.graph.increment_version(out)
         else:
             return None
-        known.launches.run(values, known.device, known.device_index)
+        launcher.current.run(known.launches, known.device, known.device_index, values)
         return out  # type: ignore[no-any-return]
 
-    def remember(self, result: Tensor, prepare: Callable[[], tuple[Launches, dict[str, Any]]]) -> Tensor:
+    def remember(self, result: Tensor, prepare: Callable[[], tuple[Launches, dict[str, int]]]) -> Tensor:
         """Keep what `prepare` gives, which must be all the work that led to `result`. Return that."""
         if self._key is None or self._key in KNOWN or not launcher.current.runs_kernels_on(result):
             return result
@@ -69,9 +70,8 @@ class Call:
             neighbours = tuple((name, _bytes_of(tensors[name]), _bytes_of(result)) for name in apart)
             if len(KNOWN) >= _MAX_KNOWN:
                 KNOWN.clear()
-            KNOWN[self._key] = _Known(
-                launches, result.shape, result.dtype, result.device, result.get_device(), neighbours
-            )
+            layout = tuple(result.shape), result.stride(), result.dtype
+            KNOWN[self._key] = _Known(launches, *layout, result.device, result.get_device(), neighbours)
         return result
 
     def _describe(self, options: tuple[Any, ...]) -> Hashable:
@@ -81,7 +81,7 @@ class Call:
             if operand is None:
                 continue
             if type(operand) is int or type(operand) is float:
-                self._values[name] = float(operand)
+                self._values[name] = bits_of(float(operand))
                 key += name, operand == 0, operand == 1
             elif isinstance(operand, Tensor) and not operand.is_nested:
                 address = self._values[name] = operand.data_ptr()

@@ -1,7 +1,5 @@
 """From a problem and its plan to the launches that compute it."""
 
-import itertools
-
 import torch
 
 from trilith._gemm.arithmetic import way_of
@@ -16,7 +14,7 @@ from trilith._gemm.plan import RESERVED_SHARED_BYTES, THIN_ROWS, GemmPlan
 from trilith._gemm.ring.launch import ring_launch
 from trilith._gemm.sizes import Sizes
 from trilith._gemm.tile_maps import with_tile_map
-from trilith._gemm.workspace import WORD_BYTES, Workspace, round_up
+from trilith._gemm.workspace import Workspace, round_up
 from trilith._runtime.arguments import ALIGNMENT, Count, Fixed
 from trilith._runtime.device import DeviceInfo
 from trilith._runtime.errors import ArgumentError
@@ -46,10 +44,7 @@ def launches_of(problem: Problem, sizes: Sizes, plan: GemmPlan, same_address: bo
         arguments = problem._replace(a=None, b=None), partial_sums, Count(plan.split_k), _is_small(plan)
         kernels.append(triton_launch(gather_kernel, programs, *arguments, starts_early(device)))
 
-    workspaces = *packed.workspaces, sums
-    *starts, words = itertools.accumulate((workspace.words for workspace in workspaces), initial=0)
-    offsets = tuple((each.name, start * WORD_BYTES) for each, start in zip(workspaces, starts, strict=True))
-    return Launches(tuple(kernels), words, offsets, packed.zeroed_words)
+    return Launches(kernels, {each.name: each.words for each in (*packed.workspaces, sums)}, packed.zeroed_words)
 
 
 def _partial_sums(workspace: Workspace, sizes: Sizes, parts: int) -> Matrices:

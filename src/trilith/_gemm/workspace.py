@@ -5,8 +5,8 @@ import math
 import torch
 
 from trilith._runtime.arguments import Count, Pointer
+from trilith._runtime.sequence import WORD_BYTES
 
-WORD_BYTES = 4
 _LINE_WORDS = 32
 
 

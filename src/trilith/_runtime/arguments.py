@@ -1,7 +1,6 @@
 """A launch's arguments: a tree of tuples, made once for each shape of problem.
 
-Its `Pointer`, `Number` and `TileMap` leaves are filled in at each launch, from values given by name.
-So a call costs the host no more than writing a few addresses.
+Its `Pointer`, `Number` and `TileMap` leaves are filled in for each call, from 64-bit values given by name.
 """
 
 import struct
@@ -60,31 +59,40 @@ class Fixed:
 
 
 class Words(NamedTuple):
-    """Arguments as 64-bit words, with zeros at the places that the last three fields list."""
+    """Arguments as 64-bit words, with zeros at the places that the other two fields list."""
 
-    known: tuple[int, ...]
-    pointers: tuple[tuple[int, str, int], ...]
-    """Each with its name and offset."""
-    numbers: tuple[tuple[int, str], ...]
+    known: "array[int]"
+    named: tuple[tuple[int, str, int], ...]
+    """Pointers and numbers, each with its name and offset."""
     tile_maps: tuple[tuple[int, TileMap], ...]
 
-    def fill(self, words: "array[int]", values: Mapping[str, Any]) -> None:
-        """Write the pointers and numbers into a copy of `known`."""
-        for place, name, offset in self.pointers:
+    def names(self) -> set[str]:
+        """Of the values that a launch needs."""
+        return {name for _, name, _ in self.named} | {tiles.data.name for _, tiles in self.tile_maps}
+
+    def filled(self, values: Mapping[str, int]) -> "array[int]":
+        """A copy of `known` with the pointers and numbers."""
+        words = self.known[:]
+        for place, name, offset in self.named:
             words[place] = values[name] + offset
-        for place, name in self.numbers:
-            struct.pack_into("d", words, 8 * place, values[name])
+        return words
 
 
 def words_of(flat: Iterable[Pointer | Number | TileMap | int]) -> Words:
     """A word for each."""
     placed = list(enumerate(flat))
+    pointers = [(place, leaf.name, leaf.offset) for place, leaf in placed if isinstance(leaf, Pointer)]
+    numbers = [(place, leaf.name, 0) for place, leaf in placed if isinstance(leaf, Number)]
     return Words(
-        known=tuple(leaf if isinstance(leaf, int) else 0 for _, leaf in placed),
-        pointers=tuple((place, leaf.name, leaf.offset) for place, leaf in placed if isinstance(leaf, Pointer)),
-        numbers=tuple((place, leaf.name) for place, leaf in placed if isinstance(leaf, Number)),
+        known=array("q", (leaf if isinstance(leaf, int) else 0 for _, leaf in placed)),
+        named=(*pointers, *numbers),
         tile_maps=tuple((place, leaf) for place, leaf in placed if isinstance(leaf, TileMap)),
     )
+
+
+def bits_of(number: float) -> int:
+    """The value that fills in a `Number`. Unlike floats, two of these are equal just if they are the same."""
+    return int.from_bytes(struct.pack("<d", number), "little", signed=True)
 
 
 def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

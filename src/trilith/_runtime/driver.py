@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,16 @@ class Allocation(NamedTuple):
     end: int
 
 
+class DriverCall(NamedTuple):
+    """Work for a stream, with all its arguments. Nothing in it changes, so any thread may queue it again."""
+
+    function: Callable[..., tuple[Any]]
+    arguments: tuple[Any, ...]
+    name: str
+    pointed_at: Any = None
+    """Keeps alive the host's memory that the arguments point at."""
+
+
 class LoadedImage:
     """A kernel in one device's memory. The driver loads it into each context that launches it."""
 
@@ -40,45 +50,68 @@ class LoadedImage:
             self._checked(driver.cuKernelSetAttribute(limit, shared_bytes, kernel, device))
         self._function = driver.CUfunction(int(kernel))
 
-    def start(self, blocks: int, threads: int, shared_bytes: int, parameters: int) -> None:
-        """Queue the kernel on PyTorch's current stream. `parameters` is the address of a list of their addresses."""
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
-        shape = _launch_shape(blocks, threads, shared_bytes, stream, self._starts_early)
-        self._checked(_call_on(self._device, driver.cuLaunchKernelEx, shape, self._function, parameters, 0))
-
     def unload(self) -> None:
         """Wait for the device, then free the kernel."""
         torch.cuda.synchronize(self._device)
         self._checked(driver.cuLibraryUnload(self._library))
 
+    def _call(
+        self, blocks: int, threads: int, shared_bytes: int, stream: int, addresses: "array[int]", *pointed_at: Any
+    ) -> DriverCall:
+        """`addresses` starts with those of the kernel's parameters."""
+        shape = _launch_shape(blocks, threads, shared_bytes, stream, self._starts_early)
+        arguments = shape, self._function, addresses.buffer_info()[0], 0
+        return DriverCall(driver.cuLaunchKernelEx, arguments, self._entry, (addresses, pointed_at))
+
     def _checked(self, result: tuple[Any, ...]) -> Any:
         if result[0] != _SUCCESS:
-            raise LaunchError(f"the CUDA driver refused {self._entry} on cuda:{self._device}: {result[0].name}")
+            raise _refusal(self._entry, self._device, result[0])
         return result[-1]
 
 
 class LoadedKernel(LoadedImage):
     """A CUDA C++ kernel in one device's memory."""
 
-    def launch(self, launch: Launch, values: Any) -> None:
-        """Queue the kernel. Threads share nothing here."""
-        # One buffer holds the driver's list of arguments, whose only entry points at the struct after it.
-        buffer = array("q", (0, *launch.fields(values, self._map_words)))
-        address = buffer.buffer_info()[0]
-        buffer[0] = address + buffer.itemsize
-        self.start(launch.blocks, launch.threads, launch.shared_bytes, address)
+    def bind(self, launch: Launch, values: Mapping[str, int], stream: int) -> DriverCall:
+        """Fill in the struct by name."""
+        return self.bind_fields(launch, launch.fields(values, self._map_words), stream)
+
+    def bind_fields(self, launch: Launch, fields: Sequence[int], stream: int) -> DriverCall:
+        """One buffer holds the driver's list of parameters, whose only entry points at the struct after it."""
+        buffer = array("q", (0, *fields))
+        buffer[0] = buffer.buffer_info()[0] + buffer.itemsize
+        return self._call(launch.blocks, launch.threads, launch.shared_bytes, stream, buffer)
 
     def _map_words(self, tiles: TileMap, base: int) -> bytes:
         encoded = encoded_tile_map(tiles, base, self._device, tiles.tile, _SWIZZLED_LINES)
         return ctypes.string_at(encoded.getPtr(), 8 * TILE_MAP_WORDS)
 
 
-def zero(address: int, words: int, device: int) -> None:
-    """Queue the clearing of 32-bit words on PyTorch's current stream."""
-    stream = torch._C._cuda_getCurrentRawStream(device)
-    (status,) = _call_on(device, driver.cuMemsetD32Async, address, 0, words, stream)
-    if status != _SUCCESS:
-        raise LaunchError(f"the CUDA driver refused to clear memory on cuda:{device}: {status.name}")
+def clearing(address: int, words: int, stream: int) -> DriverCall:
+    """Zeroes 32-bit words. It costs the host less than `torch.zeros`."""
+    arguments = driver.CUdeviceptr(address), 0, words, driver.CUstream(stream)
+    return DriverCall(driver.cuMemsetD32Async, arguments, "to clear memory")
+
+
+def queue(calls: Iterable[DriverCall], device: int) -> None:
+    """Make the calls in order, in the device's context."""
+    status, current = driver.cuCtxGetDevice()
+    if status == _SUCCESS and int(current) == device:
+        _make(calls, device)
+    else:
+        with context_of(device):
+            _make(calls, device)
+
+
+def _make(calls: Iterable[DriverCall], device: int) -> None:
+    for function, arguments, name, _ in calls:
+        (status,) = function(*arguments)
+        if status != _SUCCESS:
+            raise _refusal(name, device, status)
+
+
+def _refusal(name: str, device: int, status: Any) -> LaunchError:
+    return LaunchError(f"the CUDA driver refused {name} on cuda:{device}: {status.name}")
 
 
 @functools.lru_cache(maxsize=4096)  # PyTorch's allocator keeps returning the same addresses
@@ -132,14 +165,6 @@ def _launch_shape(blocks: int, threads: int, shared_bytes: int, stream: int, sta
         early.value.programmaticStreamSerializationAllowed = 1
         shape.attrs, shape.numAttrs = [early], 1
     return shape
-
-
-def _call_on(device: int, function: Any, *arguments: Any) -> Any:
-    status, current = driver.cuCtxGetDevice()
-    if status == _SUCCESS and int(current) == device:
-        return function(*arguments)
-    with context_of(device):
-        return function(*arguments)
 
 
 @contextlib.contextmanager

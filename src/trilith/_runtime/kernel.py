@@ -1,8 +1,8 @@
-"""A CUDA C++ kernel, its source, and the shape of one launch. Tuples, since every call hashes them."""
+"""A CUDA C++ kernel, its source, and the shape of one launch."""
 
 import re
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,18 +37,15 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
-    struct: Words | None = None
-    """From `struct_of`. Without it, each call gives the fields themselves."""
+    words: Words = words_of([])
+    """From `struct_of`. Without them, each call gives the struct's fields themselves."""
 
-    def fields(self, values: Any, encode: Callable[[TileMap, int], bytes]) -> Sequence[int]:
+    def fields(self, values: Mapping[str, int], encode: Callable[[TileMap, int], bytes]) -> Sequence[int]:
         """The kernel's struct for one call."""
-        if self.struct is None:
-            return values  # type: ignore[no-any-return]
-        words = array("q", self.struct.known)
-        self.struct.fill(words, values)
-        for place, tiles in self.struct.tile_maps:
-            words[place : place + TILE_MAP_WORDS] = array("q", encode(tiles, values[tiles.data.name]))
-        return words
+        fields = self.words.filled(values)
+        for place, tiles in self.words.tile_maps:
+            fields[place : place + TILE_MAP_WORDS] = array("q", encode(tiles, values[tiles.data.name]))
+        return fields
 
 
 def struct_of(tile_maps: Sequence[TileMap], *others: Any) -> Words:

@@ -3,15 +3,17 @@
 import functools
 import importlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trilith._runtime.device import DeviceInfo, describe_gpu
 from trilith._runtime.kernel import Kernel, Launch
-from trilith._runtime.triton_kernel import TritonKernel, TritonLaunch
+from trilith._runtime.sequence import WORKSPACE, Launches
+from trilith._runtime.triton_kernel import TritonKernel
 
 
 class Launcher:
@@ -22,6 +24,7 @@ class Launcher:
         self._acting_as = acting_as
         self._loaded: dict[tuple[Kernel | TritonKernel, int], Any] = {}
         self._loading = threading.Lock()
+        self._bound = functools.lru_cache(maxsize=4096)(self._bind)  # PyTorch's allocator keeps to the same addresses
 
     def runs_kernels_on(self, tensor: Tensor) -> bool:
         """Whether a tensor gets kernels, and not the plain PyTorch definition."""
@@ -31,23 +34,37 @@ class Launcher:
         """The description to plan for."""
         return self._acting_as or describe_gpu(device)
 
-    def launch(self, launch: Launch | TritonLaunch, device: int, values: Sequence[int] | Mapping[str, Any]) -> None:
-        """Queue a kernel on the device's current stream.
-
-        `values` fill in the launch's arguments by name, or are themselves the fields of a CUDA C++ kernel's struct.
-        """
+    def launch(self, launch: Launch, device: int, fields: Sequence[int]) -> None:
+        """Queue one CUDA C++ kernel on the device's current stream, with the fields of its struct."""
         loaded = self._loaded.get((launch.kernel, device)) or self._load(launch.kernel, device)
-        loaded.launch(launch, values)
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        _driver().queue((loaded.bind_fields(launch, fields, stream),), device)
 
-    def zero(self, address: int, words: int, device: int) -> None:
-        """Queue the clearing of 32-bit words. It costs the host less than `torch.zeros`."""
-        _driver().zero(address, words, device)
+    def run(self, launches: Launches, device: torch.device, device_index: int, values: dict[str, int]) -> None:
+        """Queue a call's kernels on the device's current stream, with its addresses and numbers by name."""
+        if launches.workspace_words:
+            # PyTorch may reuse it once it is dropped, but only for later work on this stream.
+            workspace = torch.empty(launches.workspace_words, dtype=torch.int32, device=device)
+            values[WORKSPACE] = workspace.data_ptr()
+        self._queue(launches, device_index, launches.pick(values))
 
     def unload(self) -> None:
         """Free every loaded kernel."""
         with self._loading:
+            self._bound.cache_clear()
             while self._loaded:
                 self._loaded.popitem()[1].unload()
+
+    def _queue(self, launches: Launches, device: int, picked: tuple[int, ...]) -> None:
+        _driver().queue(self._bound(launches, device, picked, torch._C._cuda_getCurrentRawStream(device)), device)
+
+    def _bind(self, launches: Launches, device: int, picked: tuple[int, ...], stream: int) -> list[Any]:
+        values = launches.by_name(picked)
+        calls = [_driver().clearing(values[WORKSPACE], launches.zeroed_words, stream)] if launches.zeroed_words else []
+        for launch in launches.kernels:
+            loaded = self._loaded.get((launch.kernel, device)) or self._load(launch.kernel, device)
+            calls.append(loaded.bind(launch, values, stream))
+        return calls
 
     def _load(self, kernel: Kernel | TritonKernel, device: int) -> Any:
         with self._loading:

@@ -1,32 +1,34 @@
 """The kernels of one call, and the memory that they share."""
 
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Mapping, Sequence
 
-import torch
-
-from trilith._runtime import launcher
 from trilith._runtime.kernel import Launch
 from trilith._runtime.triton_kernel import TritonLaunch
 
+WORD_BYTES = 4
+WORKSPACE = "workspace"
+"""The name of the value that the launcher adds: the address of the call's one allocation."""
 
-class Launches(NamedTuple):
-    """Kernels in order, and their one allocation."""
 
-    kernels: tuple[Launch | TritonLaunch, ...]
-    workspace_words: int = 0
-    workspace_offsets: tuple[tuple[str, int], ...] = ()
-    zeroed_words: int = 0
+class Launches:
+    """Kernels in order. Made once for each layout of a call's operands, and hashed by identity."""
 
-    def run(self, values: dict[str, Any], device: torch.device, device_index: int) -> None:
-        """Queue them all, with the operands' addresses and numbers by name."""
-        through = launcher.current
-        if self.workspace_words:
-            # PyTorch may reuse it once it is dropped, but only for later work on this stream.
-            workspace = torch.empty(self.workspace_words, dtype=torch.int32, device=device)
-            start = workspace.data_ptr()
-            for name, offset in self.workspace_offsets:
-                values[name] = start + offset
-            if self.zeroed_words:
-                through.zero(start, self.zeroed_words, device_index)
-        for launch in self.kernels:
-            through.launch(launch, device_index, values)
+    def __init__(
+        self, kernels: Sequence[Launch | TritonLaunch], regions: Mapping[str, int] = {}, zeroed_words: int = 0
+    ) -> None:
+        """`regions` has the words in each named part of the workspace, of which the first `zeroed_words` start as 0."""
+        self.kernels, self.zeroed_words = tuple(kernels), zeroed_words
+        self.workspace_words, self._offsets = 0, {}
+        for name, words in regions.items():
+            self._offsets[name] = self.workspace_words * WORD_BYTES
+            self.workspace_words += words
+        used = {name for launch in kernels for name in launch.words.names()}
+        self._names = sorted({WORKSPACE if name in regions else name for name in used})
+        self.pick = operator.itemgetter(*self._names, self._names[0])  # one name alone would not give a tuple
+        """From a call's values by name, those that the kernels read."""
+
+    def by_name(self, picked: Sequence[int]) -> dict[str, int]:
+        """The reverse of `pick`, with the address of each region."""
+        values = dict(zip(self._names, picked, strict=False))
+        return values | {name: values.get(WORKSPACE, 0) + offset for name, offset in self._offsets.items()}

@@ -62,8 +62,6 @@ class TritonLaunch(NamedTuple):
     programs: int
     arguments: tuple[Any, ...]
     words: Words
-    idle_buffers: list[Any]
-    """For the driver's side to reuse."""
 
 
 def triton_launch(function: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1) -> TritonLaunch:
@@ -77,7 +75,7 @@ def triton_launch(function: Any, programs: int, *arguments: Any, warps: int = 4,
         elif isinstance(known_of(leaf), Typed):
             flat.append(leaf.value if isinstance(leaf, Count) else leaf)
     kernel = _kernel(function, map_leaves(known_of, arguments), warps, stages)
-    return TritonLaunch(kernel, programs, arguments, words_of(flat), [])
+    return TritonLaunch(kernel, programs, arguments, words_of(flat))
 
 
 _kernel = functools.cache(TritonKernel)

@@ -28,7 +28,7 @@ def geam_into(out: Tensor, a: Tensor, b: Tensor | None, alpha: Term, beta: Term)
     _run(_geam, {"out": out, "a": a, "b": b, "alpha": alpha, "beta": beta})
 
 
-def prepare_geam(out: Tensor, a: Tensor, b: Tensor, alpha: Term, beta: Term) -> tuple[Launches, dict[str, Any]]:
+def prepare_geam(out: Tensor, a: Tensor, b: Tensor, alpha: Term, beta: Term) -> tuple[Launches, dict[str, int]]:
     """What `geam_into` launches, and the values that fill it in."""
     return _prepare(_geam, {"out": out, "a": a, "b": b, "alpha": alpha, "beta": beta})
 
@@ -56,12 +56,12 @@ def solve_in_place(x: Tensor, a: Tensor, triangle: str, has_unit_diagonal: bool)
 
 def _run(build: Callable[..., TritonLaunch], operands: dict[str, Any], *options: object) -> None:
     launches, values = _prepare(build, operands, *options)
-    launches.run(values, operands["out"].device, operands["out"].get_device())
+    launcher.current.run(launches, operands["out"].device, operands["out"].get_device(), values)
 
 
 def _prepare(
     build: Callable[..., TritonLaunch], operands: dict[str, Any], *options: object
-) -> tuple[Launches, dict[str, Any]]:
+) -> tuple[Launches, dict[str, int]]:
     described, values = describe(operands.items())
     return _launches_for(build, described, options, operands["out"].get_device(), launcher.current), values
 

@@ -1,15 +1,13 @@
 """What the emulator cannot show: large sizes, streams, threads, graphs and memory checkers."""
 
 import math
-import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support.contract import assert_meets_contract
 from support.matrices import ORDERS, damped_gram
+from support.processes import assert_sanitizer_finds_nothing
 
 import trilith
 
@@ -126,11 +124,6 @@ def test_tensors_on_a_device_that_is_not_current():
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(("tool", "tiny_matrices"), [("memcheck", 2**18), ("racecheck", 99), ("initcheck", 99)])
-def test_compute_sanitizer_finds_nothing_at_ragged_sizes(monkeypatch, tool, tiny_matrices):
-    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # or a stray address would still be PyTorch's
-    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"]
-    sanitizer += ["--report-api-errors", "no"]  # cuda.bindings asks for functions that an older driver lacks
-    run = subprocess.run([*sanitizer, sys.executable, "-c", RAGGED_SIZES, str(tiny_matrices)], capture_output=True)
-    assert run.returncode == 0, (run.stdout + run.stderr).decode()
+def test_compute_sanitizer_finds_nothing_at_ragged_sizes(tool, tiny_matrices):
+    assert_sanitizer_finds_nothing(tool, "-c", RAGGED_SIZES, str(tiny_matrices))

@@ -13,6 +13,7 @@ from support.emulator.interpreter import interpret
 from trilith._runtime.cache import cached
 from trilith._runtime.kernel import TILE_MAP_WORDS
 from trilith._runtime.launcher import Launcher
+from trilith._runtime.sequence import WORD_BYTES, WORKSPACE
 from trilith._runtime.triton_kernel import TritonLaunch
 
 HERE = Path(__file__).parent
@@ -40,18 +41,23 @@ class Emulator(Launcher):
     def runs_kernels_on(self, tensor):
         return tensor.device == torch.device("cpu")
 
-    def launch(self, launch, device, values):
+    def _queue(self, launches, device, picked):
+        values = launches.by_name(picked)
+        if launches.zeroed_words:
+            ctypes.memset(values[WORKSPACE], 0, WORD_BYTES * launches.zeroed_words)
+        for launch in launches.kernels:
+            if isinstance(launch, TritonLaunch):
+                self.note(launch)
+                interpret(launch, values, self.seed)
+            else:
+                self.launch(launch, device, launch.fields(values, encode_tile_map))
+
+    def note(self, launch):
         self.launches.append(launch)
         self.seed += 1
-        if isinstance(launch, TritonLaunch):
-            interpret(launch, values, self.seed)
-        else:
-            self.emulate(launch, launch.fields(values, encode_tile_map))
 
-    def zero(self, address, words, device):
-        ctypes.memset(address, 0, 4 * words)
-
-    def emulate(self, launch, fields):
+    def launch(self, launch, device, fields):
+        self.note(launch)
         assert launch.shared_bytes <= self.describe(0).shared_memory
         run = load(self.source_of(launch.kernel) + EXPORT.format(entry=launch.kernel.entry))
         struct = (ctypes.c_int64 * len(fields))(*fields)

@@ -49,7 +49,7 @@ def value_of(leaf, values):
             assert not leaf.is_aligned or values[leaf.name] % ALIGNMENT == 0
             return scalar(address, np.uint64, tl.str_to_ty(f"*{TYPE_NAMES[leaf.dtype]}", None))
         case Number():
-            return scalar(values[leaf.name], np.float64, tl.float64)
+            return scalar(np.int64(values[leaf.name]).view(np.float64), np.float64, tl.float64)
         case TileMap():
             sizes, strides = map_leaves(interpreter._implicit_cvt, (leaf.shape, leaf.strides[:-1]))
             return tl.make_tensor_descriptor(value_of(leaf.data, values), sizes, (*strides, 1), leaf.tile)

@@ -70,7 +70,7 @@ def ring_launch(problem: Problem, ways: int, sizes: Sizes, plan: GemmPlan, devic
         blocks=min(tasks, device.sm_count),
         threads=32 * plan.warps,
         shared_bytes=shared_bytes(rows, columns, plan.stages),
-        struct=struct_of(tile_maps, *sizes[:3], plan.split_k, tasks, *map(_fields_of, terms.values())),
+        words=struct_of(tile_maps, *sizes[:3], plan.split_k, tasks, *map(_fields_of, terms.values())),
     )
 
 
