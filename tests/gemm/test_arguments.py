@@ -58,7 +58,8 @@ REFUSALS = [
     (lambda: torch.vmap(lambda x: linear(x, W))(ones(2, 4, 3, requires_grad=True)), "this function has none"),
     (lambda: plan_gemm(-1, 1, 1, torch.half, device="sm_80"), "m is -1"),
     (lambda: plan(torch.int8), "dtype is torch.int8"),
-    (lambda: plan(tile=(100, 64, 32)), r"tile is \(100, 64, 32\), but three of"),
+    (lambda: plan(tile=(100, 64, 32)), r"tile is \(100, 64, 32\), but .* sides from \(16, 32,"),
+    (lambda: plan(tile=(64, 64)), r"tile is \(64, 64\), but three integers"),
     (lambda: plan(tile=(256, 256, 64)), "does not fit"),
 ]
 

@@ -1,15 +1,18 @@
 import dataclasses
 import re
+import subprocess
 
 import pytest
 import torch
 from support.products import FLOATS, FP8, type_name
+from triton import knobs
 
 import trilith
 from trilith._gemm import launches
 from trilith._runtime import launcher
 from trilith._runtime.compiler import image_of
 from trilith._runtime.device import ARCHITECTURES
+from trilith._runtime.kernel import Kernel
 from trilith._runtime.triton_compiler import compile_for
 
 TYPES = [*FLOATS, FP8[0]]
@@ -87,6 +90,16 @@ def test_the_ring_kernel_compiles_for_every_type_of_addend_and_result(monkeypatc
     assert image_of(kernel, "sm_90a").startswith(b"\x7fELF")
 
 
+def test_the_smallest_ring_kernel_has_the_registers_that_its_warps_share_out(monkeypatch, tmp_path):
+    """With fewer, the warps that ask for more would wait for ever."""
+    monkeypatch.setattr(launcher, "current", recorder := Recorder("sm_90"))
+    x = torch.empty(256, 512, dtype=torch.half)
+    trilith.linear(x, x, plan=trilith.plan_gemm(256, 256, 512, torch.half, tile=(64, 128, 64), device="sm_90"))
+    (kernel,) = (kernel for kernel in recorder.kernels if isinstance(kernel, Kernel))
+    (cubin := tmp_path / "ring.cubin").write_bytes(image_of(kernel, "sm_90a"))
+    assert "REG:168 " in subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+
+
 @pytest.mark.parametrize("dtype", TYPES, ids=type_name)
 def test_named_tile_shapes(dtype):
     tiles = {
@@ -96,6 +109,13 @@ def test_named_tile_shapes(dtype):
     assert tiles["square"][0] == tiles["square"][1]
     assert tiles["tall"][0] > tiles["tall"][1]
     assert tiles["wide"][0] < tiles["wide"][1]
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=type_name)
+def test_a_plan_s_own_tile_gives_that_plan(dtype):
+    for sizes in ((10, 1024, 4096), (700, 4096, 1024), (4096, 4096, 4096)):
+        plan = trilith.plan_gemm(*sizes, dtype, device="sm_90")
+        assert trilith.plan_gemm(*sizes, dtype, tile=plan.tile, device="sm_90") == plan
 
 
 def test_the_depth_is_split_only_where_tiles_are_too_few():

@@ -1,8 +1,10 @@
 """A call like an earlier one skips the checks, so all that they would have caught must still show."""
 
+import dataclasses
+
 import pytest
 import torch
-from support.products import whole_numbers
+from support.products import plan_like, whole_numbers
 
 import trilith
 from trilith import blas
@@ -91,3 +93,17 @@ def test_it_resizes_an_empty_out(storage):
 def test_an_option_that_cannot_be_hashed_is_named(storage):
     with pytest.raises(trilith.ArgumentError, match="precision is"):
         trilith.matmul(*storage[:2], precision=["full"])
+
+
+def test_a_plan_that_cannot_be_hashed_still_serves(storage):
+    plan = plan_like(20, 20, 20, torch.float32, storage.device)
+    listed = dataclasses.replace(plan, tile=list(plan.tile))
+    assert torch.equal(trilith.matmul(*storage[:2], plan=listed), storage[0] @ storage[1])
+
+
+def test_a_vector_s_product_into_a_strided_out_has_the_first_call_s_launches(emulator):
+    a, vector, out = torch.randn(10, 2, 64), torch.randn(64), torch.empty(2, 10).T
+    for _ in range(2):
+        torch.testing.assert_close(trilith.matmul(a, vector, out=out), a @ vector)
+    first, second = emulator.launches
+    assert first is second

@@ -84,6 +84,13 @@ def test_blas_s_rules_for_zeros(hopper, monkeypatch):
     assert torch.equal(trilith.blas.gemm(a * torch.nan, b.T, c, alpha=zero, beta=0.5), a @ b.T)
 
 
+def test_both_kernels_take_a_factor_that_underflows_for_zero(hopper):
+    (x, weight), plan = operands(70, 128, 128, torch.half, hopper), ring_plan(torch.half, hopper)
+    residual = torch.full((128,), torch.inf, device=hopper)
+    for laid_out in (weight, weight.T.contiguous().T):
+        assert torch.equal(trilith.linear(x, laid_out, residual=residual, beta=1e-50, plan=plan), x @ weight.T)
+
+
 @pytest.mark.parametrize("rows", [64, 176])
 def test_a_ring_plan_also_serves_other_operands(hopper, rows):
     (x, weight), plan = operands(100, 130, 128, torch.half, hopper), ring_plan(torch.half, hopper, rows, 256)

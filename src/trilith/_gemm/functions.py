@@ -10,7 +10,7 @@ from torch import Tensor
 from trilith._gemm import checks
 from trilith._gemm.checks import Scalar
 from trilith._gemm.operators import MATMUL, PRODUCT, remember
-from trilith._gemm.plan import TILE_SHAPES, TILE_SIDES, GemmPlan, choose_plan
+from trilith._gemm.plan import TILE_SHAPES, GemmPlan, choose_plan
 from trilith._gemm.repeats import Call
 from trilith._gemm.request import ACTIVATIONS, GATED_ACTIVATIONS, Product, Term
 from trilith._gemm.sizes import Sizes
@@ -19,7 +19,7 @@ from trilith._runtime.device import Device, device_info
 from trilith._runtime.errors import ArgumentError, UnsupportedArgumentError
 from trilith._runtime.operands import Array, Precision, as_input, as_writable, check_precision
 from trilith._runtime.operators import Operator
-from trilith._runtime.outputs import as_output, check_apart, copy_into, run_into
+from trilith._runtime.outputs import Output, as_output, check_apart, copy_into, run_into
 
 
 def matmul(
@@ -169,11 +169,11 @@ def plan_gemm(
 
 
 def _checked_tile(tile: Any) -> tuple[int, int, int] | str | None:
-    if isinstance(tile, (tuple, list)) and len(tile) == 3 and all(side in TILE_SIDES for side in tile):
+    if isinstance(tile, (tuple, list)) and len(tile) == 3 and all(isinstance(side, numbers.Integral) for side in tile):
         return int(tile[0]), int(tile[1]), int(tile[2])
     if tile is None or (isinstance(tile, str) and tile in TILE_SHAPES):
         return tile
-    raise ArgumentError(f"tile is {tile!r}, but three of {TILE_SIDES}, or one of {tuple(TILE_SHAPES)}, are needed")
+    raise ArgumentError(f"tile is {tile!r}, but three integers, or one of {tuple(TILE_SHAPES)}, are needed")
 
 
 def _columns_after(activation: str | None, x: Tensor, weight: Tensor) -> int:
@@ -213,11 +213,13 @@ def _run(
     if out is None:
         result: Tensor = operator(*arguments)
         return result.squeeze(added_axes) if added_axes else result
-    shape = tuple(size for axis, size in enumerate(shape, -len(shape)) if axis not in added_axes)
-    output = as_output("out", out, shape, arguments[2], arguments[0].device)
+    given_shape = tuple(size for axis, size in enumerate(shape, -len(shape)) if axis not in added_axes)
+    output = as_output("out", out, given_shape, arguments[2], arguments[0].device)
     check_apart([output], inputs, may_replace={"residual": residual})
-    if added_axes:
-        copy_into(output, operator(*arguments).squeeze(added_axes))
-    else:
+    if not added_axes:
         run_into([output], operator, *arguments)
+    elif output.tensor.shape == given_shape:
+        run_into([Output("out", output.tensor.view(shape), shape)], operator, *arguments)
+    else:
+        copy_into(output, operator(*arguments).squeeze(added_axes))
     return output.tensor

@@ -13,7 +13,7 @@ from trilith._runtime.device import KIB, DeviceInfo
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.operands import Precision
 
-TILE_SIDES = (16, 32, 64, 128, 256)
+_TILE_SIDES = (16, 32, 64, 128, 256)
 TILE_SHAPES = {"square": int.__eq__, "tall": int.__gt__, "wide": int.__lt__}
 THIN_ROWS = 64
 """Up to here a product's time is that of reading its other operand."""
@@ -30,7 +30,7 @@ _TASK_CLOCKS = 3000
 _STORE_CLOCKS = 0.125
 _GATHER_CLOCKS = 2000
 _GATHER_CLOCKS_PER_ENTRY = 1
-_MAX_WARPS = 12
+_RESIDENT_WARPS = 12
 
 # Packing costs launches and three passes over the operands, which only a large and fat product earns back.
 _MIN_PRODUCTS_TO_PACK = 1 << 30
@@ -57,6 +57,7 @@ class GemmPlan:
 
     @property
     def _is_for_ring(self) -> bool:
+        """Triton's kernel has at most 8 warps."""
         return self.warps == ring.WARPS
 
     def _without_ring(self) -> "GemmPlan":
@@ -110,8 +111,10 @@ def choose_plan(
     may_use_ring: bool = True,
 ) -> GemmPlan:
     """The candidate that the model finds quickest. `choice` is a tile, or one of `TILE_SHAPES`."""
-    if may_use_ring and choice is None and ring.is_worth_a_ring(sizes, dtype, device):
-        return _ring_plan(sizes, dtype, precision, device)
+    if may_use_ring and ring.is_worth_a_ring(sizes, dtype, device):
+        tiles = [tile for tile in ring.tiles(dtype, precision, device) if choice in (None, tile)]
+        if tiles:
+            return _ring_plan(tiles, sizes, dtype, precision, device)
     planes = _planes_for(sizes, precision, device) if dtype == torch.float32 and may_pack else 0
     arithmetic = arithmetic_of(dtype, precision, planes, device)
     candidates = [
@@ -121,12 +124,16 @@ def choose_plan(
         if (stages := _stages(tile, parts, sizes, arithmetic, device))
     ]
     if not candidates:
-        raise ArgumentError(f"tile is {choice!r}, but that does not fit this {dtype} product on {device.architecture}")
+        raise ArgumentError(
+            f"tile is {choice!r}, but that does not fit this {dtype} product on {device.architecture}; "
+            f"try smaller sides from {_TILE_SIDES} and a depth from {arithmetic.steps}"
+        )
     return min(candidates, key=lambda plan: _clocks(plan, sizes, arithmetic, device))
 
 
-def _ring_plan(sizes: Sizes, dtype: torch.dtype, precision: Precision, device: DeviceInfo) -> GemmPlan:
-    tiles = ring.tiles(dtype, precision, device)
+def _ring_plan(
+    tiles: list[Tile], sizes: Sizes, dtype: torch.dtype, precision: Precision, device: DeviceInfo
+) -> GemmPlan:
     candidates = ((tile, parts) for tile in tiles for parts in _splits(tile, sizes, device))
     tile, parts = min(candidates, key=lambda candidate: ring.clocks(candidate[0], candidate[1], sizes, device))
     return GemmPlan(tile, ring.WARPS, ring.stages(tile, device), parts, dtype, precision, 0, device.capability)
@@ -142,7 +149,7 @@ def _planes_for(sizes: Sizes, precision: Precision, device: DeviceInfo) -> int:
 
 def _is_allowed(tile: Tile, arithmetic: Arithmetic) -> bool:
     rows, columns, step = tile
-    return {rows, columns} <= {*TILE_SIDES} and rows * columns <= arithmetic.max_entries and step in arithmetic.steps
+    return {rows, columns} <= {*_TILE_SIDES} and rows * columns <= arithmetic.max_entries and step in arithmetic.steps
 
 
 def _tiles(sizes: Sizes, arithmetic: Arithmetic, choice: Tile | str | None) -> list[Tile]:
@@ -150,7 +157,7 @@ def _tiles(sizes: Sizes, arithmetic: Arithmetic, choice: Tile | str | None) -> l
         return [choice] if _is_allowed(choice, arithmetic) else []
     return [
         (rows, columns, _step(rows, columns, sizes.k, arithmetic))
-        for rows, columns in itertools.product(TILE_SIDES, repeat=2)
+        for rows, columns in itertools.product(_TILE_SIDES, repeat=2)
         if rows * columns <= arithmetic.best_entries and (choice is None or TILE_SHAPES[choice](rows, columns))
     ]
 
@@ -202,7 +209,9 @@ def _clocks(plan: GemmPlan, sizes: Sizes, arithmetic: Arithmetic, device: Device
 
     # Blocks that share an SM fill each other's waits.
     tasks_per_sm = max(1, -(-sizes.tiles(rows, columns) * plan.split_k // device.sm_count))
-    resident = min(_MAX_WARPS // plan.warps, device.shared_memory // (plan.stages * _step_bytes(plan.tile, arithmetic)))
+    resident = min(
+        _RESIDENT_WARPS // plan.warps, device.shared_memory // (plan.stages * _step_bytes(plan.tile, arithmetic))
+    )
     gathering = _GATHER_CLOCKS + tasks_per_sm * entries * _GATHER_CLOCKS_PER_ENTRY if plan.split_k > 1 else 0
     return tasks_per_sm * busy + -(-tasks_per_sm // max(1, resident)) * waiting + gathering
 

@@ -42,7 +42,7 @@ class Call:
         try:
             known = KNOWN.get(self._key) if self._key else None
         except TypeError:  # an option that cannot be hashed, which the checks will name
-            return None
+            self._key = known = None
         if known is None:
             return None
         values, out = self._values, self._operands["out"]
@@ -65,7 +65,8 @@ class Call:
             return result
         launches, values = prepare()
         given = self._values | {"out": result.data_ptr()}
-        if values.items() <= given.items():
+        reads_only_what_is_given = values.items() <= given.items()  # and no view that the function made of it
+        if reads_only_what_is_given:
             apart = [name for name in tensors if given[name] != given["out"]]
             neighbours = tuple((name, _bytes_of(tensors[name]), _bytes_of(result)) for name in apart)
             if len(KNOWN) >= _MAX_KNOWN:

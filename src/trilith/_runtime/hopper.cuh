@@ -6,6 +6,7 @@ template <class T, int kCount> struct alignas(kCount * sizeof(T) < 16 ? kCount *
 
 // One step along the depth of one row of an operand.
 using Line = Run<unsigned char, 128>;
+constexpr int kGroupLines = 8;  // swizzled together, and read together by the tensor core
 
 struct Half { unsigned short bits; };
 struct BFloat16 { unsigned short bits; };
@@ -98,8 +99,10 @@ struct alignas(64) TileMap {
 
 // Lines that the copy engine wrote, in groups of eight that start `spacing` lines apart.
 inline unsigned long long descriptor_of(const Line* first, int spacing) {
-  constexpr unsigned long long kSwizzled = 1ull << 62 | 1 << 16;
-  return kSwizzled | spacing * sizeof(Line) / 16 << 32 | shared_address(first) / 16 % (1 << 14);
+  constexpr unsigned kUnit = 16;
+  constexpr unsigned long long kSwizzledLines = 1ull << 62, kUnusedInnerStride = 1 << 16;
+  const unsigned start = shared_address(first) / kUnit % (1 << 14);
+  return kSwizzledLines | ((spacing * sizeof(Line) / kUnit) << 32) | kUnusedInnerStride | start;
 }
 
 // A warpgroup starts sums (+)= left * right^T, for 64 lines on the left, in groups `left_spacing` apart, and
@@ -110,7 +113,7 @@ void start_product(float (&sums)[kSums], const Line* left, int left_spacing, con
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
-    auto lefts = descriptor_of(left, left_spacing) + 2 * quarter, rights = descriptor_of(right, 8) + 2 * quarter;
+    auto lefts = descriptor_of(left, left_spacing) + 2 * quarter, rights = descriptor_of(right, kGroupLines) + 2 * quarter;
     int keeps = accumulates || quarter > 0;
     asm volatile("{ .reg .pred keeps; setp.ne.b32 keeps, %2, 0;"
                  "  wgmma.mma_async.sync.aligned." WGMMA_FORM " {" WGMMA_NAMES "}, %0, %1, keeps, " WGMMA_FLAGS "; }"

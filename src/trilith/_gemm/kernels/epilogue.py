@@ -75,10 +75,10 @@ def plus_addend(values: tl.tensor, epilogue: Epilogue, place: Place) -> tl.tenso
     if epilogue.addend.data is not None:
         addend = times(load(epilogue.addend, place).to(values.dtype), epilogue.beta, place)
         if epilogue.beta.data is not None:
-            addend = tl.where(load(epilogue.beta, place) == 0, 0, addend)
+            addend = tl.where(load(epilogue.beta, place).to(values.dtype) == 0, 0, addend)
         values += addend
     if epilogue.alpha.data is not None:
-        values = tl.where(load(epilogue.alpha, place) == 0, addend, values)
+        values = tl.where(load(epilogue.alpha, place).to(values.dtype) == 0, addend, values)
     return values
 
 

@@ -7,7 +7,7 @@ constexpr Activation kActivation = Activation::ACTIVATION;
 constexpr bool kIsGated = IS_GATED;  // then gates and ups take turns, and each pair gives one result
 constexpr int kRunSums = 4, kRunResults = kIsGated ? 2 : 4;
 
-// Only row_scale and addend change from row to row.
+// In the order of request.py's TERMS. Only row_scale and addend change from row to row.
 struct Epilogue {
   ALPHA alpha;
   ROW_SCALE row_scale;

@@ -51,6 +51,7 @@ def ring_launch(problem: Problem, ways: int, sizes: Sizes, plan: GemmPlan, devic
         "TILE_ROWS": rows,
         "TILE_COLUMNS": columns,
         "STAGES": plan.stages,
+        "SHARED_BYTES": shared_bytes(rows, columns, plan.stages),
         "WAYS": ways,
         "A_ENTRY": _ENTRY_TYPES[a_type],
         "B_ENTRY": _ENTRY_TYPES[b_type],
@@ -96,4 +97,5 @@ def _has_dense_rows(term: Matrices, run: int) -> bool:
 
 
 def _fields_of(term: Matrices) -> tuple[Any, ...]:
-    return tuple(field.value if isinstance(field, Count) else field or 0 for field in (term.data, *term[2:4]))
+    fields = term.data, term.row_stride, term.column_stride
+    return tuple(field.value if isinstance(field, Count) else field or 0 for field in fields)

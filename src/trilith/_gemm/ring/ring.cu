@@ -31,6 +31,7 @@ struct Shared {
   Tray trays[kDrainingWarps];
   Barrier filled[kStages], drained[kStages];
 };
+static_assert(sizeof(Shared) == SHARED_BYTES);
 
 struct Cursor {
   int stage = 0, round = 0;
@@ -83,8 +84,9 @@ inline void hand_back(Shared& shared, int stage) {
 
 // Slabs take groups of eight columns in turn, so that all of a warp's columns are neighbours.
 inline void start_slab(float (&sums)[kRows / 2], const Stage& stage, int warp, int slab, bool accumulates) {
-  const Line* first = stage.b + warp / 4 * (kColumns / 2) + 8 * slab;
-  start_product<B_ENTRY, A_ENTRY>(sums, first, 8 * kSlabs, stage.a, accumulates);
+  const int warpgroup = warp / (kWarpgroup / kWarp);
+  const Line* first = stage.b + warpgroup * (kColumns / 2) + slab * kGroupLines;
+  start_product<B_ENTRY, A_ENTRY>(sums, first, kSlabs * kGroupLines, stage.a, accumulates);
 }
 
 inline void sum_in_tensor_core(Sums& sums, const Task& task, Shared& shared, Cursor& cursor, int warp) {
