@@ -29,7 +29,7 @@ _STEP_CLOCKS = 100
 _TASK_CLOCKS = 3000
 _STORE_CLOCKS = 0.125
 _GATHER_CLOCKS = 2000
-_GATHER_CLOCKS_PER_ENTRY = 1.5
+_GATHER_CLOCKS_PER_ENTRY = 1
 _RESIDENT_WARPS = 12
 
 # Packing costs launches and three passes over the operands, which only a large and fat product earns back.

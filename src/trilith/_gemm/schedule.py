@@ -24,6 +24,7 @@ from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
 
 _MAX_PROGRAMS = 1 << 30
 _MAX_PARTIAL_SUMS = 1 << 24
+_FEW_PARTIAL_SUMS = 1 << 16
 
 
 def launches_of(problem: Problem, sizes: Sizes, plan: GemmPlan, same_address: bool, device: DeviceInfo) -> Launches:
@@ -103,6 +104,8 @@ def _schedule(
     # Not with a table of offsets, which earlier work may still be writing.
     is_thin = sizes.m <= THIN_ROWS and tasks <= device.sm_count and problem.b.offsets is None and not is_packed
     b_stays_in_l2 = sizes.batch * sizes.n * sizes.k * plan.dtype.itemsize <= device.l2_cache // 4
+    # Started early, the gathering blocks would all crowd onto the few idle SMs.
+    has_much_to_gather = is_split and sizes.batch * sizes.m * sizes.n * plan.split_k > _FEW_PARTIAL_SUMS
 
     return Schedule(
         tile_rows=Fixed(rows),
@@ -115,7 +118,7 @@ def _schedule(
         partial_sums=partial_sums,
         overlaps_tiles=overlaps_tiles and not is_split and not is_packed,
         shifts_last_rows=has_row_map and is_whole,
-        invites_next=_is_small(plan),
+        invites_next=_is_small(plan) and not has_much_to_gather,
         prefetches_b=starts_early(device) and is_thin and b_stays_in_l2 and problem.b.column_stride == 1,
     )
 
