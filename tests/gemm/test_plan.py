@@ -127,6 +127,15 @@ def test_the_depth_is_split_only_where_tiles_are_too_few():
     assert split_k(4096, 4096, 100_000) == split_k(64, 64, 64) == 1
 
 
+@pytest.mark.parametrize(("rows", "starts_early"), [(10, True), (50, False)])
+def test_gathering_starts_early_only_if_it_has_few_sums(monkeypatch, rows, starts_early):
+    monkeypatch.setattr(launcher, "current", recorder := Recorder("sm_90"))
+    trilith.linear(torch.empty(rows, 4096, dtype=torch.half), torch.empty(1024, 4096, dtype=torch.half))
+    (product,) = (kernel for kernel in recorder.kernels if kernel.function.__name__ == "product_kernel")
+    assert len(recorder.kernels) == 2
+    assert ("launch_dependents" in compile_for(product, ARCHITECTURES["sm_90"]).ptx) == starts_early
+
+
 def test_a_plan_is_read_only():
     with pytest.raises(dataclasses.FrozenInstanceError):
         trilith.plan_gemm(1, 1, 1, torch.half, device="sm_80").warps = 1
