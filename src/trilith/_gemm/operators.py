@@ -42,18 +42,18 @@ def multiply_into(out: Tensor, product: Product) -> None:
     if out.numel() == 0:
         return
     if launcher.current.runs_kernels_on(out):
-        launches_module().multiply_into(out, product)
+        _launches().multiply_into(out, product)
     else:
         definition.multiply_into(out, product)
 
 
 def remember(call: Call, product: Product, result: Tensor) -> Tensor:
     """Note that a call was this one product, in which vectors became matrices. Return its result."""
-    return call.remember(result, lambda: launches_module().prepare(result.view(product.result_shape()), product))
+    return call.remember(result, lambda: _launches().prepare(result.view(product.result_shape()), product))
 
 
 @functools.cache
-def launches_module() -> ModuleType:
+def _launches() -> ModuleType:
     """Imported late, since it imports Triton."""
     return importlib.import_module("trilith._gemm.launches")
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trilith._runtime import launcher
 from trilith._runtime.arguments import ALIGNMENT, bits_of
-from trilith._runtime.layouts import elements_spanned
+from trilith._runtime.layouts import bytes_spanned
 from trilith._runtime.operators import is_plain_call
 from trilith._runtime.sequence import Launches
 
@@ -68,7 +68,7 @@ class Call:
         reads_only_what_is_given = values.items() <= given.items()  # and no view that the function made of it
         if reads_only_what_is_given:
             apart = [name for name in tensors if given[name] != given["out"]]
-            neighbours = tuple((name, _bytes_of(tensors[name]), _bytes_of(result)) for name in apart)
+            neighbours = tuple((name, bytes_spanned(tensors[name]), bytes_spanned(result)) for name in apart)
             if len(KNOWN) >= _MAX_KNOWN:
                 KNOWN.clear()
             layout = tuple(result.shape), result.stride(), result.dtype
@@ -98,7 +98,3 @@ class Call:
             if -size < self._values[name] - start < out_size:
                 return False
         return not out.is_inference() or torch.is_inference_mode_enabled()
-
-
-def _bytes_of(tensor: Tensor) -> int:
-    return elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize

@@ -36,8 +36,7 @@ class Launcher:
 
     def launch(self, launch: Launch, device: int, fields: Sequence[int]) -> None:
         """Queue one CUDA C++ kernel on the device's current stream, with the fields of its struct."""
-        loaded = self._loaded.get((launch.kernel, device)) or self._load(launch.kernel, device)
-        stream = torch._C._cuda_getCurrentRawStream(device)
+        loaded, stream = self._load(launch.kernel, device), torch._C._cuda_getCurrentRawStream(device)
         _driver().queue((loaded.bind_fields(launch, fields, stream),), device)
 
     def run(self, launches: Launches, device: torch.device, device_index: int, values: dict[str, int]) -> None:
@@ -61,12 +60,11 @@ class Launcher:
     def _bind(self, launches: Launches, device: int, picked: tuple[int, ...], stream: int) -> list[Any]:
         values = launches.by_name(picked)
         calls = [_driver().clearing(values[WORKSPACE], launches.zeroed_words, stream)] if launches.zeroed_words else []
-        for launch in launches.kernels:
-            loaded = self._loaded.get((launch.kernel, device)) or self._load(launch.kernel, device)
-            calls.append(loaded.bind(launch, values, stream))
-        return calls
+        return calls + [self._load(launch.kernel, device).bind(launch, values, stream) for launch in launches.kernels]
 
     def _load(self, kernel: Kernel | TritonKernel, device: int) -> Any:
+        if loaded := self._loaded.get((kernel, device)):  # without the lock, which a compilation holds for long
+            return loaded
         with self._loading:
             if (kernel, device) not in self._loaded:
                 load = _load_triton if isinstance(kernel, TritonKernel) else _load_cuda

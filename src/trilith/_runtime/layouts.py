@@ -37,6 +37,11 @@ def elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def bytes_spanned(tensor: Tensor) -> int:
+    """From its first byte to its last, both included."""
+    return elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
 def same_view(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors have the same elements at the same addresses."""
     if first.data_ptr() != second.data_ptr() or (first.shape, first.dtype) != (second.shape, second.dtype):
@@ -82,7 +87,7 @@ def overlaps_itself(tensor: Tensor) -> bool:
 def _bounds(tensor: Tensor) -> tuple[int, int]:
     """Its first byte's address, and the one after its last."""
     start = tensor.data_ptr()
-    return start, start + elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize
+    return start, start + bytes_spanned(tensor)
 
 
 def _addresses_of(tensor: Tensor) -> np.ndarray:

@@ -47,11 +47,12 @@ def ring_launch(problem: Problem, ways: int, sizes: Sizes, plan: GemmPlan, devic
     terms = {name.upper(): getattr(epilogue, name) for name in TERMS} | {"OUT": problem.out}
     run = _RUN_SUMS // 2 if epilogue.is_gated else _RUN_SUMS
     is_in_runs = sizes.n % _RUN_SUMS == 0
+    shared = shared_bytes(rows, columns, plan.stages)
     defines = {
         "TILE_ROWS": rows,
         "TILE_COLUMNS": columns,
         "STAGES": plan.stages,
-        "SHARED_BYTES": shared_bytes(rows, columns, plan.stages),
+        "SHARED_BYTES": shared,
         "WAYS": ways,
         "A_ENTRY": _ENTRY_TYPES[a_type],
         "B_ENTRY": _ENTRY_TYPES[b_type],
@@ -70,7 +71,7 @@ def ring_launch(problem: Problem, ways: int, sizes: Sizes, plan: GemmPlan, devic
         kernel=Kernel("_gemm/ring/ring.cu", "ring_product", tuple(defines.items()), waits_for_earlier_work=True),
         blocks=min(tasks, device.sm_count),
         threads=32 * plan.warps,
-        shared_bytes=shared_bytes(rows, columns, plan.stages),
+        shared_bytes=shared,
         words=struct_of(tile_maps, *sizes[:3], plan.split_k, tasks, *map(_fields_of, terms.values())),
     )
 
