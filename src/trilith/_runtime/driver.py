@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -73,12 +73,8 @@ class LoadedKernel(LoadedImage):
     """A CUDA C++ kernel in one device's memory."""
 
     def bind(self, launch: Launch, values: Mapping[str, int], stream: int) -> DriverCall:
-        """Fill in the struct by name."""
-        return self.bind_fields(launch, launch.fields(values, self._map_words), stream)
-
-    def bind_fields(self, launch: Launch, fields: Sequence[int], stream: int) -> DriverCall:
         """One buffer holds the driver's list of parameters, whose only entry points at the struct after it."""
-        buffer = array("q", (0, *fields))
+        buffer = array("q", (0, *launch.fields(values, self._map_words)))
         buffer[0] = buffer.buffer_info()[0] + buffer.itemsize
         return self._call(launch.blocks, launch.threads, launch.shared_bytes, stream, buffer)
 

@@ -53,34 +53,9 @@ inline float quotient(float x, float y) {
   return x;
 }
 
-// A kernel that is launched early calls the first before it touches memory. The second lets the next one start.
-inline void await_earlier_work() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-inline void invite_later_work() { asm volatile("griddepcontrol.launch_dependents;"); }
-
 // A whole warpgroup, four warps, changes how many registers each of its threads has.
 template <int kCount> void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount)); }
 template <int kCount> void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount)); }
-
-inline unsigned shared_address(const void* at) { return __cvta_generic_to_shared(at); }
-
-// A barrier in shared memory. A round ends once so many threads, and the bytes that they announced, have arrived.
-struct Barrier {
-  unsigned long long state;
-
-  void prepare(int threads) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(threads) : "memory");
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  }
-  void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
-  void arrive_announcing(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
-  }
-  // Only a round's lowest bit counts, so round -1 has ended at the start.
-  void await_end_of(int round) {
-    asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1; @!ended bra again; }"
-                 ::"r"(shared_address(this)), "r"(round & 1) : "memory");
-  }
-};
 
 // What the copy engine knows of an array of three dimensions, and the size of its tiles.
 struct alignas(64) TileMap {
@@ -97,29 +72,54 @@ struct alignas(64) TileMap {
   }
 };
 
-// Lines that the copy engine wrote, in groups of eight that start `spacing` lines apart.
-inline unsigned long long descriptor_of(const Line* first, int spacing) {
-  constexpr unsigned kUnit = 16;
-  constexpr unsigned long long kSwizzledLines = 1ull << 62, kUnusedInnerStride = 1 << 16;
+// Where a warpgroup's product finds an operand: in groups of eight rows that start `group_bytes` apart. A group is
+// either lines that the copy engine wrote, or two runs of 128 bytes, each with 16 bytes of every row.
+inline unsigned long long descriptor_of(const void* first, int group_bytes, bool is_lines) {
+  constexpr unsigned long long kUnit = 16, kRunBytes = 128, kSwizzled = 1ull << 62;
   const unsigned start = shared_address(first) / kUnit % (1 << 14);
-  return kSwizzledLines | ((spacing * sizeof(Line) / kUnit) << 32) | kUnusedInnerStride | start;
+  return is_lines * kSwizzled | group_bytes / kUnit << 32 | kRunBytes / kUnit << 16 | start;
 }
 
-// A warpgroup starts sums (+)= left * right^T, for 64 lines on the left, in groups `left_spacing` apart, and
-// 2 kSums on the right. Lane 4g + q of warp w holds, as sums[4j + 2h + e], left line g of group 2w + h times right
-// line 8j + 2q + e. The instruction names every register, so its text comes from WGMMA_* defines.
+// Products start between these two, and are then awaited as one.
+inline void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// A warpgroup starts sums (+)= left * right^T, over 32 bytes of 64 rows on the left and 2 kSums on the right.
+// Lane 4g + q of warp w holds, as sums[4j + 2h + e], left row g of group 2w + h times right row 8j + 2q + e.
+// The instruction names every register, so its text comes from WGMMA_* defines.
+template <int kSums>
+void start_instruction(float (&sums)[kSums], unsigned long long left, unsigned long long right, int accumulates) {
+  asm volatile("{ .reg .pred keeps; setp.ne.b32 keeps, %2, 0;"
+               "  wgmma.mma_async.sync.aligned." WGMMA_FORM " {" WGMMA_NAMES "}, %0, %1, keeps, " WGMMA_FLAGS "; }"
+               : "+l"(left), "+l"(right), "+r"(accumulates), WGMMA_SUMS);
+}
+
+// The product of whole lines. The left groups start `left_spacing` lines apart.
 template <class Left, class Right, int kSums>
 void start_product(float (&sums)[kSums], const Line* left, int left_spacing, const Line* right, bool accumulates) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  const auto lefts = descriptor_of(left, left_spacing * sizeof(Line), true);
+  const auto rights = descriptor_of(right, kGroupLines * sizeof(Line), true);
+  open_products();
 #pragma unroll
-  for (int quarter = 0; quarter < 4; ++quarter) {
-    auto lefts = descriptor_of(left, left_spacing) + 2 * quarter, rights = descriptor_of(right, kGroupLines) + 2 * quarter;
-    int keeps = accumulates || quarter > 0;
-    asm volatile("{ .reg .pred keeps; setp.ne.b32 keeps, %2, 0;"
-                 "  wgmma.mma_async.sync.aligned." WGMMA_FORM " {" WGMMA_NAMES "}, %0, %1, keeps, " WGMMA_FLAGS "; }"
-                 : "+l"(lefts), "+l"(rights), "+r"(keeps), WGMMA_SUMS);
+  for (int quarter = 0; quarter < 4; ++quarter)
+    start_instruction(sums, lefts + 2 * quarter, rights + 2 * quarter, accumulates || quarter > 0);
+  close_products();
+}
+
+// 16 columns of FP16 runs in shared memory, as an operand.
+struct RunsAt {
+  unsigned long long descriptor;
+
+  static RunsAt groups_of(const void* first, int group_bytes) {
+    // The shuffle hides where it comes from, or the compiler would work it out again before every product.
+    const auto descriptor = descriptor_of(first, group_bytes, false);
+    return {descriptor >> 32 << 32 | __shfl_sync(~0u, unsigned(descriptor), 0)};
   }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  RunsAt operator+(unsigned bytes) const { return {descriptor >> 32 << 32 | unsigned(descriptor) + bytes / 16}; }
+};
+
+template <int kSums> void start_product(float (&sums)[kSums], RunsAt left, RunsAt right, bool accumulates) {
+  start_instruction(sums, left.descriptor, right.descriptor, accumulates);
 }
 
 // Waits for all of this warp's products but the newest kPending.

@@ -38,7 +38,7 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int
     words: Words = words_of([])
-    """From `struct_of`. Without them, each call gives the struct's fields themselves."""
+    """From `struct_of`. A plan leaves them to whoever knows the operands."""
 
     def fields(self, values: Mapping[str, int], encode: Callable[[TileMap, int], bytes]) -> Sequence[int]:
         """The kernel's struct for one call."""
@@ -49,10 +49,11 @@ class Launch(NamedTuple):
 
 
 def struct_of(tile_maps: Sequence[TileMap], *others: Any) -> Words:
-    """A struct that starts with tile maps, and so is padded to their alignment."""
+    """A struct of 64-bit fields. It may start with tile maps, and is then padded to their alignment."""
     flat: list[Any] = [word for tiles in tile_maps for word in (tiles, *[0] * (TILE_MAP_WORDS - 1))]
     flat += [leaf for _, leaf in leaves(others)]
-    return words_of([*flat, *[0] * (-len(flat) % _TILE_MAP_ALIGNMENT_WORDS)])
+    padding = -len(flat) % _TILE_MAP_ALIGNMENT_WORDS if tile_maps else 0
+    return words_of([*flat, *[0] * padding])
 
 
 def _with_includes(path: str, included: set[str]) -> str:

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import threading
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trilith._runtime.device import DeviceInfo, describe_gpu
-from trilith._runtime.kernel import Kernel, Launch
+from trilith._runtime.kernel import Kernel
 from trilith._runtime.sequence import WORKSPACE, Launches
 from trilith._runtime.triton_kernel import TritonKernel
 
@@ -33,11 +32,6 @@ class Launcher:
     def describe(self, device: int) -> DeviceInfo:
         """The description to plan for."""
         return self._acting_as or describe_gpu(device)
-
-    def launch(self, launch: Launch, device: int, fields: Sequence[int]) -> None:
-        """Queue one CUDA C++ kernel on the device's current stream, with the fields of its struct."""
-        loaded, stream = self._load(launch.kernel, device), torch._C._cuda_getCurrentRawStream(device)
-        _driver().queue((loaded.bind_fields(launch, fields, stream),), device)
 
     def run(self, launches: Launches, device: torch.device, device_index: int, values: dict[str, int]) -> None:
         """Queue a call's kernels on the device's current stream, with its addresses and numbers by name."""

@@ -2,6 +2,14 @@
 // The tests compile the kernels for the CPU against their own version of this file.
 #ifdef __CUDACC__
 
+#if __CUDA_ARCH__ >= 900
+#define SINCE_HOPPER(statement) statement
+#else
+#define SINCE_HOPPER(statement)
+#endif
+
+inline unsigned shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+
 // The thread block's shared memory, whose size the launch sets.
 template <class T> T& shared_memory() {
   extern __shared__ __align__(1024) uint4 dynamic_shared[];
@@ -19,13 +27,20 @@ inline void split_pair(float x, float y, unsigned& high, unsigned& low) {
       : "f"(x), "f"(y));
 }
 
+// sum + x^2 + y^2, for a pair of FP16 values.
+inline float add_squares(float sum, unsigned pair) {
+  asm("{ .reg .f16 a, b; .reg .f32 x, y;  mov.b32 {a, b}, %1;  cvt.f32.f16 x, a;  cvt.f32.f16 y, b;"
+      "  fma.rn.f32 %0, x, x, %0;  fma.rn.f32 %0, y, y, %0; }"
+      : "+f"(sum) : "r"(pair));
+  return sum;
+}
+
 // Loads a word for each lane from each of four runs of 32 words in shared memory.
 // Lanes 8i to 8i + 7 pass the i-th run's address.
 inline void load_four_runs(unsigned& first, unsigned& second, unsigned& third, unsigned& fourth, const unsigned* run) {
-  const unsigned shared_address = __cvta_generic_to_shared(run + threadIdx.x % 8 * 4);
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(first), "=r"(second), "=r"(third), "=r"(fourth)
-               : "r"(shared_address)
+               : "r"(shared_address(run + threadIdx.x % 8 * 4))
                : "memory");
 }
 
@@ -85,17 +100,80 @@ inline void store_release(int* address, int value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 
-// Global to shared memory. `to` is undefined until this thread has waited for the copy's group.
-inline void copy_async(uint4* to, const uint4* from) {
-  const unsigned shared_address = __cvta_generic_to_shared(to);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address), "l"(from) : "memory");
+// This thread starts to copy 4, 8 or 16 bytes from global to shared memory. See `include_small_copies`.
+template <class T> void start_small_copy(void* to, const T* from) {
+  if constexpr (sizeof(T) == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(sizeof(T)) : "memory");
 }
 
-inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+inline void await_small_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Waits for all of this thread's closed groups but the newest kPending.
-template <int kPending> void wait_for_copy_groups() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
+// A barrier in shared memory. A round ends once so many threads, and all copies started for it, have arrived.
+struct Barrier {
+  unsigned long long state;
+
+  void prepare(int threads) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(threads) : "memory");
+    SINCE_HOPPER(asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"));
+  }
+  void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+
+  // Makes this round wait for the small copies that this thread has started.
+  void include_small_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Only a round's lowest bit counts, so round -1 has ended at the start.
+  bool has_ended(int round) {
+    int ended;
+    asm volatile("{ .reg .pred ended; mbarrier.test_wait.parity.shared.b64 ended, [%1], %2; selp.b32 %0, 1, 0, ended; }"
+                 : "=r"(ended) : "r"(shared_address(this)), "r"(round & 1) : "memory");
+    return ended;
+  }
+
+#if __CUDA_ARCH__ >= 900
+  void await_end_of(int round) {
+    asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1; @!ended bra again; }"
+                 ::"r"(shared_address(this)), "r"(round & 1) : "memory");
+  }
+
+  // Arrives, and makes the round wait for so many bytes of tiles from the copy engine.
+  void arrive_announcing(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  // A whole warp starts to copy 16-byte words from global to shared memory, before the round's last arrival.
+  void start_copy(void* to, const void* from, int bytes) {
+    asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;"
+                 "  @chosen mbarrier.expect_tx.shared.b64 [%3], %2;"
+                 "  @chosen cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3]; }"
+                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(this)) : "memory");
+  }
+#else
+  void await_end_of(int round) {
+    while (!has_ended(round)) continue;
+  }
+
+  void start_copy(void* to, const void* from, int bytes) {
+#pragma unroll 4
+    for (int word = threadIdx.x % 32; word < bytes / sizeof(uint4); word += 32)
+      start_small_copy(static_cast<uint4*>(to) + word, static_cast<const uint4*>(from) + word);
+    include_small_copies();
+  }
+#endif
+};
+
+// Makes what this thread has seen in global memory visible to the copies that it starts from now on.
+inline void show_to_copies() { SINCE_HOPPER(asm volatile("fence.proxy.async.global;" ::: "memory")); }
+
+// Loads from shared memory can still be queued when a later arrival at a Barrier is seen, and the copy engine
+// would overtake them. This makes them come first.
+inline void finish_reading() { SINCE_HOPPER(asm volatile("fence.proxy.async.shared::cta;" ::: "memory")); }
+
+// A kernel that is launched early calls the first before it touches memory. The second lets the next one start.
+inline void await_earlier_work() { SINCE_HOPPER(asm volatile("griddepcontrol.wait;" ::: "memory")); }
+inline void invite_later_work() { SINCE_HOPPER(asm volatile("griddepcontrol.launch_dependents;")); }
 
 #endif

@@ -1,25 +1,22 @@
-// A 16x16 block in the registers of one warp, and its place in memory.
+// A 16x16 block in a warp's registers, as patches for products or as rows for elimination, and its room in memory.
 #include "_tiles/real.cuh"
 
 constexpr int kBlock = 16;
 
-// Each lane holds a patch of 2 rows by 4 columns. The tensor core numbers its rows and columns
-// otherwise, but a product does not mind an order that all its operands share. This order
-// lets a lane read its patch as vectors, from a row-major or a column-major matrix.
-struct alignas(16) Block {
+// The tensor core's layout: each lane holds a patch of two rows, by a pair of columns from each half.
+struct Block {
   Real at[2][4];
 };
 
-inline int patch_row() { return lane() / 4 * 2; }
-inline int patch_column() { return lane() % 4 * 4; }
-inline int lane_holding(int row, int column) { return row / 2 * 4 + column / 4; }
+inline int patch_row(int r) { return lane() / 4 + 8 * r; }
+inline int patch_column(int c) { return lane() % 4 * 2 + c / 2 * 8 + c % 2; }
 
 template <class Visit> void for_each_entry(Visit visit) {
   UNROLLED for (int r = 0; r < 2; ++r)
     UNROLLED for (int c = 0; c < 4; ++c) visit(r, c);
 }
 
-inline bool on_diagonal(int r, int c) { return patch_row() + r == patch_column() + c; }
+inline bool on_diagonal(int r, int c) { return c / 2 == r && patch_row(0) == patch_column(c % 2); }
 
 inline void operator+=(Block& a, const Block& b) {
   for_each_entry([&](int r, int c) { a.at[r][c] += b.at[r][c]; });
@@ -29,27 +26,66 @@ inline void operator-=(Block& a, const Block& b) {
   for_each_entry([&](int r, int c) { a.at[r][c] -= b.at[r][c]; });
 }
 
-inline Block lower_triangle(Block block) {
+inline Block diagonal_of(Block block) {
   for_each_entry([&](int r, int c) {
-    if (patch_column() + c > patch_row() + r) block.at[r][c] = 0;
+    if (!on_diagonal(r, c)) block.at[r][c] = 0;
   });
   return block;
 }
 
 // sum += a * b^T on the tensor core. a and b are the two rows of a lane's patch, in the operands' type.
-template <class Row> void multiply_add(Block& sum, const Row (&a)[2], const Row (&b)[2]) {
+template <class Entries> void multiply_add(Block& sum, const Entries (&a)[2], const Entries (&b)[2]) {
   auto& s = sum.at;
-  mma(s[0][0], s[0][2], s[1][0], s[1][2], a[0], a[1], b[0]);
-  mma(s[0][1], s[0][3], s[1][1], s[1][3], a[0], a[1], b[1]);
+  mma(s[0][0], s[0][1], s[1][0], s[1][1], a[0], a[1], b[0]);
+  mma(s[0][2], s[0][3], s[1][2], s[1][3], a[0], a[1], b[1]);
 }
 
-// Room for a block in memory, in any of its forms: packed for products, as a Triangle, or as it is.
+// The other layout: a row to each lane, so that a warp holds two blocks.
+using Row = Vector<kBlock>;
+
+inline int own_row() { return lane() % kBlock; }
+
+// Room for a block: as it is, packed for products, or as a Triangle.
 struct alignas(16) Slot {
-  Real entries[kBlock * kBlock];
+  Real entries[kBlock][kBlock];
 
-  template <class T> T* as() { return reinterpret_cast<T*>(entries); }
-  template <class T> const T* as() const { return reinterpret_cast<const T*>(entries); }
+  template <class T> T& as() { return reinterpret_cast<T&>(*this); }
+  template <class T> const T& as() const { return reinterpret_cast<const T&>(*this); }
 
-  Block get() const { return as<Block>()[lane()]; }
-  void put(const Block& block) { as<Block>()[lane()] = block; }
+  // The words of each row change places, so that both layouts spread over all banks of shared memory.
+  static int place_of(int row, int column) {
+    const int swizzle = sizeof(Real) == 4 ? (row & 2) | (row >> 2 & 1) : (row & 1) << 2 | (row >> 1 & 3);
+    return column ^ swizzle * kWordEntries;
+  }
+
+  template <class T = Real> T& at(int row, int column) { return reinterpret_cast<T&>(entries[row][place_of(row, column)]); }
+  template <class T = Real> T at(int row, int column) const { return const_cast<Slot*>(this)->at<T>(row, column); }
+
+  // By a whole warp, whatever form the other has.
+  void copy_from(const Slot& other) {
+    constexpr int kWords = sizeof entries / sizeof(Word);
+    UNROLLED for (int word = 0; word < kWords; word += kWarp) as<Word[kWords]>()[word + lane()] = other.as<Word[kWords]>()[word + lane()];
+  }
+
+  Block get() const {
+    Block block;
+    for_each_entry([&](int r, int c) { block.at[r][c] = at<Vector<2>>(patch_row(r), patch_column(c / 2 * 2)).at[c % 2]; });
+    return block;
+  }
+
+  void put(const Block& block) {
+    for_each_entry([&](int r, int c) {
+      if (c % 2 == 0) at<Vector<2>>(patch_row(r), patch_column(c)) = {block.at[r][c], block.at[r][c + 1]};
+    });
+  }
+
+  Row get_row() const {
+    Row row;
+    UNROLLED for (int k = 0; k < kBlock; k += kWordEntries) reinterpret_cast<Word&>(row.at[k]) = at<Word>(own_row(), k);
+    return row;
+  }
+
+  void put_row(const Row& row) {
+    UNROLLED for (int k = 0; k < kBlock; k += kWordEntries) at<Word>(own_row(), k) = reinterpret_cast<const Word&>(row.at[k]);
+  }
 };

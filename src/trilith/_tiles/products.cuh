@@ -3,21 +3,24 @@
 
 #if REAL_BITS == 64
 
-// A block as an operand of products. FP64 tensor cores take it as it is.
+// A block, and a row of one, as operands of products. FP64 tensor cores take them as they are.
 using Packed = Block;
+using PackedRow = Row;
 
-inline Packed pack(const Block& block) { return block; }
+inline PackedRow pack(const Row& row) { return row; }
 
-// A column of the patch at a time: the left operand needs its two rows in neighbouring registers.
-inline void store_packed(Slot& slot, const Packed& packed) {
-  UNROLLED for (int c = 0; c < 4; ++c) slot.as<Vector<2>>()[c * kWarp + lane()] = {packed.at[0][c], packed.at[1][c]};
+// By columns, with rows i and i + 8 side by side, as the left operand wants them in its registers.
+using Columns = Vector<2>[kBlock][kBlock / 2];
+
+inline void store_packed(Slot& slot, const PackedRow& row) {
+  UNROLLED for (int k = 0; k < kBlock; ++k) slot.as<Columns>()[k][lane() % 8 ^ k % 4 * 2].at[own_row() / 8] = row.at[k];
 }
 
 inline Packed load_left(const Slot& slot) {
   Packed packed;
   UNROLLED for (int c = 0; c < 4; ++c) {
-    const Vector<2> column = slot.as<Vector<2>>()[c * kWarp + lane()];
-    packed.at[0][c] = column.at[0], packed.at[1][c] = column.at[1];
+    const Vector<2> rows = slot.as<Columns>()[4 * c + lane() % 4][lane() / 4 ^ lane() % 4 * 2];
+    packed.at[0][c] = rows.at[0], packed.at[1][c] = rows.at[1];
   }
   return packed;
 }
@@ -27,85 +30,93 @@ inline Packed load_right(const Slot& slot) { return load_left(slot); }
 // sum += a * b^T
 inline void add_product(Block& sum, const Packed& a, const Packed& b) { multiply_add(sum, a.at, b.at); }
 
-inline Block product(const Packed& a, const Packed& b) {
+inline Block product(const Packed& a, const Packed& b, bool) {
   Block sum = {};
   add_product(sum, a, b);
   return sum;
 }
 
-inline Block square(const Packed& a) { return product(a, a); }
-
 inline Block unbiased(const Block& sum) { return sum; }
 
 #else
 
-// A block as an operand of products: the sum of two FP16 planes. Its entries must be below 2^16.
-struct Packed {
-  unsigned high[2][2], low[2][2];
+// A block, and a row of one, as operands of products: the sum of two FP16 planes. Entries must be below 2^16.
+constexpr int kHigh = 0, kLow = 1;
+
+struct Plane {
+  unsigned pairs[2][2];
 };
 
-inline Packed pack(const Block& block) {
-  Packed planes;
-  for_each_entry([&](int r, int c) {
-    if (c % 2 == 0) split_pair(block.at[r][c], block.at[r][c + 1], planes.high[r][c / 2], planes.low[r][c / 2]);
-  });
+struct Packed {
+  Plane high, low;
+};
+
+struct alignas(16) PackedRow {
+  unsigned pairs[2][kBlock / 2];
+};
+
+inline PackedRow pack(const Row& row) {
+  PackedRow planes;
+  UNROLLED for (int i = 0; i < kBlock / 2; ++i)
+    split_pair(row.at[2 * i], row.at[2 * i + 1], planes.pairs[kHigh][i], planes.pairs[kLow][i]);
   return planes;
 }
 
-// The run of a slot that holds one word of every lane.
-inline int run_of(int plane, int r, int pair) { return (plane * 4 + r * 2 + pair) * kWarp; }
+// Planes in memory. A run is an 8x8 quarter of one, which the tensor core reads as a word for each lane.
+template <int kPlanes> struct alignas(16) Runs {
+  unsigned words[2][kPlanes][2][kWarp];  // by top or bottom, plane, and left or right
 
-inline void store_packed(Slot& slot, const Packed& planes) {
-  unsigned* words = slot.as<unsigned>() + lane();
-  UNROLLED for (int r = 0; r < 2; ++r)
-    UNROLLED for (int pair = 0; pair < 2; ++pair) {
-      words[run_of(0, r, pair)] = planes.high[r][pair];
-      words[run_of(1, r, pair)] = planes.low[r][pair];
-    }
-}
+  void store(const PackedRow& row) {
+    UNROLLED for (int plane = 0; plane < kPlanes; ++plane)
+      UNROLLED for (int half = 0; half < 2; ++half)
+        reinterpret_cast<uint4*>(words[own_row() / 8][plane][half])[lane() % 8] = reinterpret_cast<const uint4*>(row.pairs[plane])[half];
+  }
 
-// The two loads give the same values, from shared memory. Each fills the registers in the order
-// that its side of a product takes them; in the other order every product would first copy them.
-inline Packed load_left(const Slot& slot) {
-  Packed planes;
-  const int r = lane() / 8 % 2, pair = lane() / 16;
-  auto &high = planes.high, &low = planes.low;
-  load_four_runs(high[0][0], high[1][0], high[0][1], high[1][1], slot.as<unsigned>() + run_of(0, r, pair));
-  load_four_runs(low[0][0], low[1][0], low[0][1], low[1][1], slot.as<unsigned>() + run_of(1, r, pair));
-  return planes;
-}
+  // The two loads give the same values, from shared memory. Each fills the registers in the order
+  // that its side of a product takes them; in the other order every product would first copy them.
+  Plane load_left(int plane) const {
+    Plane to;
+    auto& pairs = to.pairs;
+    load_four_runs(pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1], words[lane() / 8 % 2][plane][lane() / 16]);
+    return to;
+  }
 
-inline Packed load_right(const Slot& slot) {
-  Packed planes;
-  const int r = lane() / 16, pair = lane() / 8 % 2;
-  auto &high = planes.high, &low = planes.low;
-  load_four_runs(high[0][0], high[0][1], high[1][0], high[1][1], slot.as<unsigned>() + run_of(0, r, pair));
-  load_four_runs(low[0][0], low[0][1], low[1][0], low[1][1], slot.as<unsigned>() + run_of(1, r, pair));
-  return planes;
-}
+  Plane load_right(int plane) const {
+    Plane to;
+    auto& pairs = to.pairs;
+    load_four_runs(pairs[0][0], pairs[0][1], pairs[1][0], pairs[1][1], words[lane() / 16][plane][lane() / 8 % 2]);
+    return to;
+  }
+};
 
-// small + a * b^T, less the product of the low planes. The tensor core truncates each time it adds,
-// so the large terms go last, and longer sums are made outside it.
-inline Block product(const Packed& a, const Packed& b, Block small = {}) {
-  multiply_add(small, a.high, b.low);
-  multiply_add(small, a.low, b.high);
-  multiply_add(small, a.high, b.high);
-  return small;
+inline const Runs<2>& runs_in(const Slot& slot) { return slot.as<Runs<2>>(); }
+inline void store_packed(Slot& slot, const PackedRow& row) { slot.as<Runs<2>>().store(row); }
+inline Packed load_left(const Slot& slot) { return {runs_in(slot).load_left(kHigh), runs_in(slot).load_left(kLow)}; }
+inline Packed load_right(const Slot& slot) { return {runs_in(slot).load_right(kHigh), runs_in(slot).load_right(kLow)}; }
+
+// Where 11 bits will do, only the high plane is kept.
+using HalfSlot = Runs<1>;
+
+inline void store_packed(HalfSlot& slot, const PackedRow& row) { slot.store(row); }
+inline Plane load_left(const HalfSlot& slot) { return slot.load_left(kHigh); }
+inline Plane load_right(const HalfSlot& slot) { return slot.load_right(kHigh); }
+
+inline void add_product(Block& sum, const Plane& a, const Plane& b) { multiply_add(sum, a.pairs, b.pairs); }
+
+// a * b^T. The tensor core truncates each time it adds, so the large terms go last, and longer sums are made
+// outside it. Elsewhere low * low is noise, but on a square's diagonal it is a sum of squares: to leave that
+// out would raise every pivot, and with them the log-determinant.
+inline Block product(const Packed& a, const Packed& b, bool is_square) {
+  Block sum = {};
+  if (is_square) add_product(sum, a.low, b.low), sum = diagonal_of(sum);
+  add_product(sum, a.high, b.low);
+  add_product(sum, a.low, b.high);
+  add_product(sum, a.high, b.high);
+  return sum;
 }
 
 // sum += a * b^T
-inline void add_product(Block& sum, const Packed& a, const Packed& b) { sum += product(a, b); }
-
-// a * a^T. Elsewhere low * low is noise, but on the diagonal it is a sum of squares: to leave it
-// out would raise every pivot, and with them the log-determinant.
-inline Block square(const Packed& a) {
-  Block low_squares = {};
-  multiply_add(low_squares, a.low, a.low);
-  for_each_entry([&](int r, int c) {
-    if (!on_diagonal(r, c)) low_squares.at[r][c] = 0;
-  });
-  return product(a, a, low_squares);
-}
+inline void add_product(Block& sum, const Packed& a, const Packed& b) { sum += product(a, b, false); }
 
 // Truncation leaves products half a last place too small on average, which would act as jitter. Adding the
 // last bit once more gives that back, to a product or to a sum of them, and leaves short exact values alone.

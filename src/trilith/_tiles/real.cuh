@@ -16,15 +16,29 @@ template <int kCount> struct alignas(kCount * sizeof(Real) < 16 ? kCount * sizeo
   Real at[kCount];
 };
 
+// As many as one instruction can move.
+constexpr int kWordEntries = 16 / sizeof(Real);
+using Word = Vector<kWordEntries>;
+
+template <int kBytes> struct BitsOf { using Type = uint4; };
+template <> struct BitsOf<8> { using Type = uint2; };
+template <> struct BitsOf<4> { using Type = unsigned; };
+
+// For the caller's matrices. Each entry is touched once, so it should not push the workspace out of the cache.
+template <class T> void store_streamed(T* to, T value) {
+  using Bits = typename BitsOf<sizeof(T)>::Type;
+  __stcs(reinterpret_cast<Bits*>(to), reinterpret_cast<const Bits&>(value));
+}
+
 // For loops over registers, which only a constant can index.
 #define UNROLLED _Pragma("unroll")
 
 inline int lane() { return threadIdx.x % kWarp; }
 
-inline Real from_lane(int source, Real value) { return __shfl_sync(kAllLanes, value, source); }
+template <class T> T from_lane(int source, T value) { return __shfl_sync(kAllLanes, value, source); }
 
 // Shows the compiler that all lanes have this value, so that a branch on it never divides a warp.
-inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+inline int uniform(int value) { return from_lane(0, value); }
 
 inline int warp_in_block() { return uniform(threadIdx.x / kWarp); }
 

@@ -15,22 +15,13 @@ inline Real power_of_two(int exponent) {
 // Takes sqrt(diagonal) to between 2^14 and 2^15.
 inline Real scale_for(Real diagonal) { return power_of_two(14 - (exponent_of(diagonal) >> 1)); }
 
-// The scales of the two rows of a lane's patch.
-struct RowScales {
-  Vector<2> rows;
+inline Real inverse_of(Real scale) { return power_of_two(-exponent_of(scale)); }
 
-  explicit RowScales(const Real* block_rows) : rows(*reinterpret_cast<const Vector<2>*>(block_rows + patch_row())) {}
-
-  // A block of A to the same block of S A S. The product of two scales could overflow.
-  Block scale(Block block, const Real* block_columns) const {
-    const auto columns = *reinterpret_cast<const Vector<4>*>(block_columns + patch_column());
-    for_each_entry([&](int r, int c) { block.at[r][c] = block.at[r][c] * rows.at[r] * columns.at[c]; });
-    return block;
-  }
-
-  // A block of S L to the same block of L.
-  Block unscale(Block block) const {
-    for_each_entry([&](int r, int c) { block.at[r][c] *= power_of_two(-exponent_of(rows.at[r])); });
-    return block;
-  }
-};
+// A block of A to the same block of S A S, given its rows' and its columns' scales. The product of two could overflow.
+inline Block scaled(Block block, const Real* rows, const Real* columns) {
+  for_each_entry([&](int r, int c) {
+    const auto pair = reinterpret_cast<const Vector<2>&>(columns[patch_column(c / 2 * 2)]);
+    block.at[r][c] = block.at[r][c] * rows[patch_row(r)] * pair.at[c % 2];
+  });
+  return block;
+}

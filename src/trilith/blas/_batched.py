@@ -7,13 +7,14 @@ from torch import Tensor
 
 from trilith._gemm.checks import Scalar, as_operand, check_alike, product_shape
 from trilith._runtime import launcher
-from trilith._runtime.arguments import ALIGNMENT
+from trilith._runtime.arguments import ALIGNMENT, Pointer
 from trilith._runtime.errors import ArgumentError, ArgumentTypeError
-from trilith._runtime.kernel import Kernel, Launch
+from trilith._runtime.kernel import Kernel, Launch, struct_of
 from trilith._runtime.layouts import overlapping_pair
 from trilith._runtime.operands import Array, Precision, as_writable
 from trilith._runtime.operators import is_plain_call
 from trilith._runtime.outputs import Output, check_apart
+from trilith._runtime.sequence import Launches
 from trilith.blas._products import gemm
 from trilith.blas._update import Update, checked_update
 
@@ -113,6 +114,7 @@ def _on_device(entries: list[int], beside: Tensor) -> Tensor:
     table = beside.new_empty(len(entries), dtype=torch.int64)
     for first in range(0, len(entries), _TABLE_ENTRIES):
         part = entries[first : first + _TABLE_ENTRIES]
-        fields = (table.data_ptr() + first * table.itemsize, len(part), *part, *[0] * (_TABLE_ENTRIES - len(part)))
-        launcher.current.launch(_WRITE_TABLE, beside.get_device(), fields)
+        words = struct_of([], Pointer("to", table.dtype), len(part), *part, *[0] * (_TABLE_ENTRIES - len(part)))
+        launches = Launches([_WRITE_TABLE._replace(words=words)])
+        launcher.current.run(launches, table.device, table.get_device(), {"to": table[first:].data_ptr()})
     return table

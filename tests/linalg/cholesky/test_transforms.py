@@ -78,7 +78,7 @@ def test_vmap_reports_each_failure(any_device):
 
 def test_the_operator_passes_pytorch_s_own_checks(any_device):
     a = damped_gram(2, n=4).to(any_device).requires_grad_()
-    assert set(torch.library.opcheck(torch.ops.trilith.cholesky, (a, False)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.trilith.cholesky, (a, False, "full")).values()) == {"SUCCESS"}
 
 
 def test_compiled_factor_and_solve_with_gradients(any_device):

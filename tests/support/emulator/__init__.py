@@ -50,13 +50,13 @@ class Emulator(Launcher):
                 self.note(launch)
                 interpret(launch, values, self.seed)
             else:
-                self.launch(launch, device, launch.fields(values, encode_tile_map))
+                self.emulate(launch, launch.fields(values, encode_tile_map))
 
     def note(self, launch):
         self.launches.append(launch)
         self.seed += 1
 
-    def launch(self, launch, device, fields):
+    def emulate(self, launch, fields):
         self.note(launch)
         assert launch.shared_bytes <= self.describe(0).shared_memory
         run = load(self.source_of(launch.kernel) + EXPORT.format(entry=launch.kernel.entry))

@@ -1,9 +1,6 @@
 // The package's hopper.cuh, for g++. Copies and products happen as late as is allowed, and nothing is swizzled.
-#include <map>
-
 #include "primitives.h"
 
-#define __grid_constant__
 #define __expf expf
 
 template <class T, int kCount> struct Run;
@@ -50,8 +47,6 @@ inline Format format_of(const BFloat16*) { return {8, 7, 0x1.fep127f, false, tru
 inline Format format_of(const E4M3*) { return {4, 3, 448, true, false}; }
 inline Format format_of(const E5M2*) { return {5, 2, 57344, true, true}; }
 
-inline std::map<const void*, std::vector<std::function<int()>>> copies_for_barrier;
-
 }  // namespace host
 
 template <class T> requires std::is_class_v<T> float widen(T x) {
@@ -68,36 +63,9 @@ template <class T> void narrow(Run<T, 2>& to, float x, float y) {
 }
 
 inline float quotient(float x, float y) { return x / y; }
-inline void await_earlier_work() {}
-inline void invite_later_work() {}
 template <int kCount> void shrink_registers() {}
 template <int kCount> void grow_registers() {}
 template <class T> void pin(T&) {}
-
-struct alignas(8) Barrier {
-  unsigned char round, threads, missing_threads;
-  int missing_bytes;
-
-  void prepare(int count) {
-    *this = {0, (unsigned char)count, (unsigned char)count, 0};
-    host::copies_for_barrier.erase(this);
-  }
-  void arrive() {
-    host::require(missing_threads-- > 0, "too many threads arrive at a barrier");
-    end_round_if_complete();
-    host::suspend(host::State::yielded);
-  }
-  void arrive_announcing(int bytes) { missing_bytes += bytes, arrive(); }
-  void await_end_of(int awaited) {
-    while (round % 2 == (awaited & 1)) {
-      host::suspend(host::State::yielded);
-      for (auto& land : std::exchange(host::copies_for_barrier[this], {})) missing_bytes -= land(), end_round_if_complete();
-    }
-  }
-  void end_round_if_complete() {
-    if (missing_threads == 0 && missing_bytes == 0) ++round, missing_threads = threads;
-  }
-};
 
 // The fields are those that the emulator's Python side writes.
 struct alignas(64) TileMap {
@@ -123,22 +91,49 @@ struct alignas(64) TileMap {
   }
 };
 
+inline void open_products() {}
+inline void close_products() { host::self().products.push_back(std::exchange(host::self().open_products, {})); }
+
+// Calls `update(sum, left group, its row, right group, its row)` for each of this lane's sums, once they are awaited.
+template <int kSums, class Update> void for_each_sum_later(float (&sums)[kSums], Update update) {
+  const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
+  host::self().open_products.push_back([=, &sums] {
+    for (int i = 0; i < kSums; ++i) update(sums[i], 2 * warp + i / 2 % 2, lane / 4, i / 4, lane % 4 * 2 + i % 2);
+  });
+}
+
 template <class Left, class Right, int kSums, class Line>
 void start_product(float (&sums)[kSums], const Line* left, int left_spacing, const Line* right, bool accumulates) {
-  const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
-  host::self().products.push_back([=, &sums] {
-    for (int i = 0; i < kSums; ++i) {
-      const auto* lefts = (const Left*)&left[(2 * warp + i / 2 % 2) * left_spacing + lane / 4];
-      const auto* rights = (const Right*)&right[i / 4 * 8 + lane % 4 * 2 + i % 2];
-      double sum = accumulates ? sums[i] : 0;
-      for (size_t k = 0; k < sizeof(Line) / sizeof(Left); ++k) sum += double(widen(lefts[k])) * widen(rights[k]);
-      sums[i] = sum;
-    }
+  for_each_sum_later(sums, [=](float& result, int left_group, int left_row, int right_group, int right_row) {
+    const auto* lefts = (const Left*)&left[left_group * left_spacing + left_row];
+    const auto* rights = (const Right*)&right[right_group * 8 + right_row];
+    double sum = accumulates ? result : 0;
+    for (size_t k = 0; k < sizeof(Line) / sizeof(Left); ++k) sum += double(widen(lefts[k])) * widen(rights[k]);
+    result = sum;
+  });
+  close_products();
+}
+
+struct RunsAt {
+  const char* first;
+  int group_bytes;
+
+  static RunsAt groups_of(const void* first, int group_bytes) { return {(const char*)first, group_bytes}; }
+  RunsAt operator+(unsigned bytes) const { return {first + bytes, group_bytes}; }
+  float at(int group, int row, int k) const { return ((const _Float16*)(first + group * group_bytes))[k / 8 * 64 + row * 8 + k % 8]; }
+};
+
+template <int kSums> void start_product(float (&sums)[kSums], RunsAt left, RunsAt right, bool accumulates) {
+  for_each_sum_later(sums, [=](float& sum, int left_group, int left_row, int right_group, int right_row) {
+    float terms[17] = {accumulates ? sum : 0};
+    for (int k = 0; k < 16; ++k) terms[k + 1] = left.at(left_group, left_row, k) * right.at(right_group, right_row, k);
+    sum = host::truncating_sum(terms);
   });
 }
 
 template <int kPending> void await_products() {
   __syncwarp();
-  for (auto& products = host::self().products; products.size() > kPending; products.pop_front()) products.front()();
+  for (auto& products = host::self().products; products.size() > kPending; products.pop_front())
+    for (auto& product : products.front()) product();
   __syncwarp();
 }

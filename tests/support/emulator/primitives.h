@@ -2,10 +2,13 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <map>
+#include <span>
 
 #include "scheduler.h"
 
 #define __global__
+#define __grid_constant__
 #define __launch_bounds__(...)
 #define threadIdx host::thread_index
 #define blockIdx host::block_index
@@ -21,6 +24,8 @@ inline void __syncwarp() { host::suspend(host::State::at_warp_barrier); }
 template <class T> T __shfl_sync(unsigned, T value, int source, int width = 32) {
   return host::gather_from_warp(value)[threadIdx.x % 32 / width * width + source % width];
 }
+
+inline bool __all_sync(unsigned, bool value) { return std::ranges::count(std::span(host::gather_from_warp(value), 32), true) == 32; }
 
 template <class T> T* aligned(T* address) {
   host::require(uintptr_t(address) % sizeof(T) == 0, "a misaligned address");
@@ -43,6 +48,8 @@ template <class T> T& shared_memory() {
 }
 
 namespace host {
+
+inline std::map<const void*, std::vector<std::function<int()>>> copies_for_barrier;
 
 struct HalfPair { _Float16 x, y; };
 
@@ -87,6 +94,11 @@ inline void split_pair(float x, float y, unsigned& high, unsigned& low) {
   low = std::bit_cast<unsigned>(host::HalfPair{_Float16(x - float(rounded.x)), _Float16(y - float(rounded.y))});
 }
 
+inline float add_squares(float sum, unsigned pair) {
+  const auto [x, y] = std::bit_cast<host::HalfPair>(pair);
+  return fma(float(y), float(y), fma(float(x), float(x), sum));
+}
+
 inline void load_four_runs(unsigned& first, unsigned& second, unsigned& third, unsigned& fourth, const unsigned* run) {
   const unsigned* const* runs = host::gather_from_warp(run);
   const int lane = threadIdx.x % 32;
@@ -126,28 +138,72 @@ inline void arrive_and_wait(int barrier, int warps) { host::arrive(barrier, 32 *
 inline void arrive(int barrier, int warps) { host::arrive(barrier, 32 * warps, false); }
 
 inline int load_acquire(const int* address) {
+  host::require(++host::polls_without_progress < host::kMaxPollsWithoutProgress, "the kernel hangs");
   host::suspend(host::State::yielded);
   return *address;
 }
 
 // Others get their turn at once, so that they see what has not been written yet.
 inline void store_release(int* address, int value) {
-  *address = value;
+  *address = value, host::polls_without_progress = 0;
   host::suspend(host::State::yielded);
 }
 
 // The destination is poisoned at once and filled as late as is allowed. The source is read at once.
-inline void copy_async(uint4* to, const uint4* from) {
-  memset(aligned(to), host::kPoison, sizeof *to);
-  host::self().open_copies.push_back({to, std::bit_cast<host::Copy::Bytes>(*aligned(from))});
+inline std::function<int()> copy_for_later(void* to, const void* from, int bytes) {
+  memset(to, host::kPoison, bytes);
+  return [=, read = std::string((const char*)from, bytes)] { return memcpy(to, read.data(), bytes), bytes; };
 }
 
-inline void close_copy_group() { host::self().copy_groups.push_back(std::exchange(host::self().open_copies, {})); }
-
-template <int kPending> void wait_for_copy_groups() {
-  for (auto& groups = host::self().copy_groups; groups.size() > kPending; groups.pop_front())
-    for (const host::Copy& copy : groups.front()) memcpy(copy.to, &copy.bytes, sizeof copy.bytes);
+template <class T> void start_small_copy(void* to, const T* from) {
+  host::self().small_copies.push_back({copy_for_later(aligned((T*)to), aligned(from), sizeof(T)), sizeof(T)});
 }
+
+inline void await_small_copies() {
+  for (auto& [land, bytes] : std::exchange(host::self().small_copies, {})) land();
+}
+
+inline void show_to_copies() {}
+inline void finish_reading() {}
+inline void await_earlier_work() {}
+inline void invite_later_work() {}
+
+struct alignas(8) Barrier {
+  unsigned char round, threads, missing_threads;
+  int missing_bytes;
+
+  void prepare(int count) {
+    *this = {0, (unsigned char)count, (unsigned char)count, 0};
+    host::copies_for_barrier.erase(this);
+  }
+  void arrive() {
+    host::require(missing_threads-- > 0, "too many threads arrive at a barrier");
+    end_round_if_complete();
+    host::turns_without_progress = host::polls_without_progress = 0;
+    host::suspend(host::State::yielded);
+  }
+  void arrive_announcing(int bytes) { missing_bytes += bytes, arrive(); }
+  bool has_ended(int asked) const { return round % 2 != (asked & 1); }
+  void await_end_of(int awaited) {
+    while (!has_ended(awaited)) {
+      host::suspend(host::State::yielded);
+      for (auto& land : std::exchange(host::copies_for_barrier[this], {})) missing_bytes -= land(), end_round_if_complete();
+    }
+  }
+
+  void include_small_copies() {
+    for (auto& [land, bytes] : std::exchange(host::self().small_copies, {})) include(land, bytes);
+  }
+  void start_copy(void* to, const void* from, int bytes) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) include(copy_for_later(aligned((uint4*)to), aligned((const uint4*)from), bytes), bytes);
+  }
+
+  void include(std::function<int()> land, int bytes) { missing_bytes += bytes, host::copies_for_barrier[this].push_back(land); }
+  void end_round_if_complete() {
+    if (missing_threads == 0 && missing_bytes == 0) ++round, missing_threads = threads;
+  }
+};
 
 // What Python calls. Returns what went wrong, or null.
 template <class Arguments>

@@ -19,15 +19,10 @@ namespace host {
 
 constexpr int kLanes = 32, kBarriers = 16;
 constexpr int kStackBytes = 1 << 16, kGuardBytes = 1 << 18, kExchangeBytes = 128;
-constexpr long kMaxTurnsWithoutProgress = 20'000;
+constexpr long kMaxTurnsWithoutProgress = 20'000, kMaxPollsWithoutProgress = 2'000'000;
 constexpr unsigned char kPoison = 0xff;  // repeated, a NaN in every floating-point format
 
 struct Index3 { unsigned x; };
-struct Copy {
-  struct Bytes { char at[16]; };
-  void* to;
-  Bytes bytes;
-};
 
 enum class State { ready, yielded, at_warp_barrier, at_block_barrier, finished };
 
@@ -37,9 +32,9 @@ struct Thread {
   State state = State::ready;
   bool started = false, waits_at_barrier = false;
   int barrier = 0, barrier_threads = 0, exchanges = 0;
-  std::vector<Copy> open_copies;
-  std::deque<std::vector<Copy>> copy_groups;
-  std::deque<std::function<void()>> products;
+  std::vector<std::pair<std::function<int()>, int>> small_copies;
+  std::vector<std::function<void()>> open_products;
+  std::deque<decltype(open_products)> products;
 };
 
 struct Warp {
@@ -76,7 +71,7 @@ struct Failure { std::string what; };
 inline Index3 thread_index, block_index, block_size, grid_size;
 inline ThreadBlock* block;
 inline size_t shared_bytes;
-inline long turns_without_progress;
+inline long turns_without_progress, polls_without_progress;
 inline std::string failure;
 inline jmp_buf scheduler;
 inline std::function<void()> kernel;
@@ -147,7 +142,8 @@ inline void check_finished_block() {
 
 // Throws Failure. Blocks start in a random order, since CUDA promises none.
 inline void run_grid(unsigned blocks, int threads, size_t shared, unsigned seed, std::function<void()> body) {
-  kernel = body, grid_size.x = blocks, block_size.x = threads, shared_bytes = shared, turns_without_progress = 0;
+  kernel = body, grid_size.x = blocks, block_size.x = threads, shared_bytes = shared;
+  turns_without_progress = polls_without_progress = 0;
   std::mt19937 random(seed);
   std::vector<unsigned> waiting(blocks);
   for (unsigned i = 0; i < blocks; ++i) waiting[i] = i;

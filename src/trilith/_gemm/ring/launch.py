@@ -14,6 +14,7 @@ from trilith._gemm.tile_maps import has_mappable_rows, map_of_ways
 from trilith._runtime.arguments import Count, Number
 from trilith._runtime.device import DeviceInfo
 from trilith._runtime.kernel import Kernel, Launch, struct_of
+from trilith._runtime.wgmma import wgmma_defines
 
 _ENTRY_TYPES = {
     torch.float64: "double",
@@ -23,7 +24,6 @@ _ENTRY_TYPES = {
     torch.float8_e4m3fn: "E4M3",
     torch.float8_e5m2: "E5M2",
 }
-_PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 _TERMS_BY_ROW = ("row_scale", "addend")
 _RUN_SUMS = 4
 
@@ -60,7 +60,7 @@ def ring_launch(problem: Problem, ways: int, sizes: Sizes, plan: GemmPlan, devic
         "ACTIVATION": epilogue.activation or "none",
         "IS_GATED": int(epilogue.is_gated),
         **{name: _type_of(term, is_in_runs and _has_dense_rows(term, run)) for name, term in terms.items()},
-        **_instruction(rows, b_type, a_type),
+        **wgmma_defines(rows, b_type, a_type),
     }
     tile_maps = (
         map_of_ways(problem.a, (sizes.m, sizes.k), (rows, step), 1),
@@ -74,17 +74,6 @@ def ring_launch(problem: Problem, ways: int, sizes: Sizes, plan: GemmPlan, devic
         shared_bytes=shared,
         words=struct_of(tile_maps, *sizes[:3], plan.split_k, tasks, *map(_fields_of, terms.values())),
     )
-
-
-def _instruction(rows: int, left: torch.dtype, right: torch.dtype) -> dict[str, str]:
-    """The parts of a wgmma whose text depends on its width and types. Three operands come before its sums."""
-    sums = range(rows // 2)
-    return {
-        "WGMMA_FORM": f'"m64n{rows}k{32 // left.itemsize}.f32.{_PTX_TYPES[left]}.{_PTX_TYPES[right]}"',
-        "WGMMA_FLAGS": '"1, 1"' if left.itemsize == 1 else '"1, 1, 0, 0"',
-        "WGMMA_NAMES": '"' + ", ".join(f"%{3 + index}" for index in sums) + '"',
-        "WGMMA_SUMS": ", ".join(f'"+f"(sums[{index}])' for index in sums),
-    }
 
 
 def _type_of(term: Matrices, is_dense: bool) -> str:

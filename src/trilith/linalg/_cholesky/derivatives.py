@@ -16,14 +16,14 @@ class CholeskyDerivatives(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(a: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
+    def forward(a: Tensor, upper: bool, precision: str) -> tuple[Tensor, Tensor]:
         """Return the factor and info."""
         with torch._C._AutoDispatchBelowAutograd():
-            factor, info = torch.ops.trilith.cholesky(a, upper)
+            factor, info = torch.ops.trilith.cholesky(a, upper, precision)
         return factor, info
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: tuple[Tensor, Tensor]) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, bool, str], output: tuple[Tensor, Tensor]) -> None:
         """Both derivatives need only the factor."""
         factor, info = output
         ctx.upper = inputs[1]
@@ -32,16 +32,16 @@ class CholeskyDerivatives(torch.autograd.Function):
         ctx.save_for_forward(factor)
 
     @staticmethod
-    def backward(ctx: Any, factor_gradient: Tensor, _info_gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, factor_gradient: Tensor, _info_gradient: Tensor) -> tuple[Tensor, None, None]:
         """The symmetric part of L^-T half_lower(L^T G) L^-1."""
         (factor,) = ctx.saved_tensors
         lower = _as_lower(factor, ctx.upper).double()
         inner = _half_lower(lower.mT @ _as_lower(factor_gradient, ctx.upper).double())
         gradient = solve_triangular(lower, solve_triangular(lower.mT, inner, upper=True), upper=False, left=False)
-        return ((gradient + gradient.mT) / 2).to(factor.dtype), None
+        return ((gradient + gradient.mT) / 2).to(factor.dtype), None, None
 
     @staticmethod
-    def jvp(ctx: Any, a_tangent: Tensor, _upper_tangent: None) -> tuple[Tensor, None]:
+    def jvp(ctx: Any, a_tangent: Tensor, *_option_tangents: None) -> tuple[Tensor, None]:
         """L half_lower(L^-1 dA L^-T)."""
         (factor,) = ctx.saved_tensors
         lower = _as_lower(factor, ctx.upper).double()

@@ -41,9 +41,9 @@ def cholesky(A: Array, *, upper: bool = False, precision: Precision = "full", ou
     """
     a = _checked_input(A, upper, precision)
     if out is None:
-        result = CholeskyResult(*CHOLESKY(a, upper))
+        result = CholeskyResult(*CHOLESKY(a, upper, precision))
     else:
-        result = _factor_into(a, upper, ("out", out), ("info", a.new_empty(a.shape[:-2], dtype=torch.int32)))
+        result = _factor_into(a, upper, precision, ("out", out), ("info", a.new_empty(a.shape[:-2], dtype=torch.int32)))
     RAISE_FIRST_FAILURE(result.info)
     return result.L
 
@@ -68,9 +68,9 @@ def cholesky_ex(
     a = _checked_input(A, upper, precision)
     operands.check_flag("check_errors", check_errors)
     if out is None:
-        result = CholeskyResult(*CHOLESKY(a, upper))
+        result = CholeskyResult(*CHOLESKY(a, upper, precision))
     elif isinstance(out, (tuple, list)) and len(out) == 2:
-        result = _factor_into(a, upper, ("out[0]", out[0]), ("out[1]", out[1]))
+        result = _factor_into(a, upper, precision, ("out[0]", out[0]), ("out[1]", out[1]))
     else:
         raise ArgumentTypeError(f"out is a {type(out).__name__}, but a pair (L, info) is needed")
     if check_errors:
@@ -86,8 +86,8 @@ def _checked_input(A: Array, upper: bool, precision: Precision) -> Tensor:
     return a
 
 
-def _factor_into(a: Tensor, upper: bool, factor: tuple[str, Array], info: tuple[str, Array]) -> CholeskyResult:
+def _factor_into(a: Tensor, upper: bool, precision: Precision, factor: tuple[str, Array], info: tuple[str, Array]) -> CholeskyResult:
     outputs = as_output(*factor, a.shape, a.dtype, a.device), as_output(*info, a.shape[:-2], torch.int32, a.device)
     check_apart(outputs, {}, may_replace={"A": a})
-    run_into(outputs, CHOLESKY, a, upper)
+    run_into(outputs, CHOLESKY, a, upper, precision)
     return CholeskyResult(outputs[0].tensor, outputs[1].tensor)

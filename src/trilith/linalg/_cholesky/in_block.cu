@@ -1,58 +1,44 @@
-// Matrices up to 256 wide. One thread block factors each, reading and writing it once, with no workspace.
+// Matrices that fit in shared memory. One thread block factors each, reading and writing it once, with no workspace.
 #include "linalg/_cholesky/arguments.cuh"
-#include "linalg/_cholesky/relay.cuh"
+#include "linalg/_cholesky/square.cuh"
 
 constexpr int kMaxWarps = 16;
 
-struct Shared {
-  Triangle triangles[2];
+struct alignas(128) Shared {
   Real scales[kMaxWarps * kBlock];
   int failure;
-  // Slots follow: a square whose side is half the number of warps.
-  Slot* slots() { return reinterpret_cast<Slot*>(this + 1); }
+  // A tray for each warp follows, and then the lower triangle.
+  Slot* trays() { return reinterpret_cast<Slot*>(this + 1); }
 };
 
-struct MatrixRow {
-  static constexpr int first_column = 0;
-  Shared& shared;
-  BlockRow a, l;
-  RowScales scales;
-  int half;
-
-  Fetched fetch(int column) const { return a.fetch(column); }
-  Block prepare(const Fetched& fetched, int column) const { return scaled(a.sorted(fetched, column), column); }
-  Block scaled(const Block& block, int column) const { return scales.scale(block, shared.scales + column * kBlock); }
-  Triangle& triangle(int column) const { return shared.triangles[column % 2]; }
-  void keep(int column, const Block& block, const Packed&) const { l.store(column, scales.unscale(block)); }
-
-  // A block is needed from its column's turn to its row's, so the bottom left quarter has room for all.
-  // The top triangle borrows, transposed, its columns not yet written, and the right one its rows now spent.
-  Slot& slot(int row, int column) const {
-    if (row < half) return shared.slots()[column * half + row];
-    if (column >= half) return shared.slots()[(column - half) * half + row - half];
-    return shared.slots()[(row - half) * half + column];
-  }
-};
+// A warp's row of blocks, from the caller's matrix to its scaled form.
+inline void load_scaled(Slot* slots, const Matrix& a, const Matrix& l, int warp, int side, Real* scales) {
+  const int top = warp * kBlock, blocks = warp < side ? warp + 1 : 0;
+  start_copying_blocks(slots, a, top, 0, blocks);
+  clear_above(l, 0, side, warp);
+  await_small_copies(), __syncwarp();
+  if (lane() < kBlock) scales[top + lane()] = scale_for(top + lane() < a.n ? slots[warp].at(lane(), lane()) : 1);
+  __syncthreads();
+#pragma unroll 2
+  for (int column = 0; column < blocks; ++column)
+    slots[column].put(scaled(padded(slots[column].get(), a.n - top, column == warp), scales + top, scales + column * kBlock));
+  __syncthreads();
+}
 
 extern "C" __global__ void __launch_bounds__(kMaxWarps * kWarp, WARPS_PER_SM / kMaxWarps)
 cholesky_in_block(const Problem problem) {
   Shared& shared = shared_memory<Shared>();
-  const int warp = warp_in_block(), warps = blockDim.x / kWarp;
-  const BlockRow a(problem.a.matrix(blockIdx.x, problem.n), warp), l(problem.l.matrix(blockIdx.x, problem.n), warp);
-
-  Block diagonal = a.sorted(a.fetch(warp), warp);
-  Real* own_scales = shared.scales + warp * kBlock;
-  for_each_entry([&](int r, int c) {
-    if (on_diagonal(r, c)) own_scales[patch_row() + r] = scale_for(diagonal.at[r][c]);
-  });
+  const int warps = blockDim.x / kWarp, side = divide_up(problem.n, kBlock);
+  // The first and last warps work hardest, so thread blocks on one SM should not all put them on the same schedulers.
+  const Player player = {uniform((threadIdx.x / kWarp + (blockIdx.x * 40503u >> 12)) % warps), warps};
+  const Square square = {shared.trays() + warps, side, shared.failure};
+  const Matrix a = problem.a.matrix(blockIdx.x, problem.n), l = problem.l.matrix(blockIdx.x, problem.n);
   if (threadIdx.x == 0) shared.failure = kNoFailure;
-  __syncthreads();
+  invite_later_work();
+  await_earlier_work();
 
-  MatrixRow row{shared, a, l, RowScales(own_scales), divide_up(warps, 2)};
-  diagonal = run_relay(row, row.scaled(diagonal, warp), warp, warps);
-  note_failures(shared.failure, diagonal, warp);
-  store_from_diagonal(l, warp, row.scales.unscale(diagonal), warps);
-
+  load_scaled(row_of(square.slots, player.warp), a, l, player.warp, side, shared.scales);
+  square.factor_into({l, 0, 0, shared.scales, shared.trays() + player.warp}, player, [](int, int, const PackedRow&) {});
   __syncthreads();
   if (threadIdx.x == 0) problem.info[blockIdx.x] = shared.failure == kNoFailure ? 0 : shared.failure;
 }

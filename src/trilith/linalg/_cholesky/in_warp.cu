@@ -14,9 +14,6 @@ struct Scratch {
 
 inline int own_line() { return threadIdx.x % kWidth; }
 
-// Neighbouring lanes should touch neighbouring addresses, so in a row-major matrix they take a column each.
-inline bool is_row_major(const Matrix& matrix) { return matrix.column_stride < matrix.row_stride; }
-
 inline void transpose(Line& line, Scratch& scratch) {
   UNROLLED for (int k = 0; k < kWidth; ++k) scratch.square[own_line()][k] = line[k];
   __syncwarp();
@@ -25,9 +22,10 @@ inline void transpose(Line& line, Scratch& scratch) {
 }
 
 // This lane's row of the lower triangle. Every other entry is zero.
+// Neighbouring lanes should touch neighbouring addresses, so in a row-major matrix they take a column each.
 inline void load_row(Line& line, const Matrix& a, Scratch& scratch) {
   const int own = own_line();
-  if (is_row_major(a)) {
+  if (a.is_row_major()) {
     const Real* column = a.address(0, own);
     UNROLLED for (int k = 0; k < kWidth; ++k) line[k] = own <= k && k < a.n ? column[k * a.row_stride] : 0;
     transpose(line, scratch);
@@ -39,7 +37,7 @@ inline void load_row(Line& line, const Matrix& a, Scratch& scratch) {
 
 inline void store_row(Line& line, const Matrix& l, Scratch& scratch) {
   const int own = own_line();
-  const bool by_columns = is_row_major(l);
+  const bool by_columns = l.is_row_major();
   if (by_columns) transpose(line, scratch);
   Real* first = by_columns ? l.address(0, own) : l.address(own, 0);
   const Index stride = by_columns ? l.row_stride : l.column_stride;
@@ -70,6 +68,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) cholesky_in_warp(const Pr
   // Lanes past the end of the batch get an empty matrix: their warp still needs them for its shuffles.
   const int n = index < problem.batch ? problem.n : 0;
 
+  invite_later_work();
+  await_earlier_work();
   Line row;
   load_row(row, problem.a.matrix(index, n), scratch);
   int info = 0;

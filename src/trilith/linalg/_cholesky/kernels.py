@@ -2,57 +2,71 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trilith._runtime import launcher
+from trilith._runtime.arguments import Pointer
+from trilith._runtime.device import DeviceInfo
+from trilith._runtime.kernel import struct_of
 from trilith._runtime.layouts import batch_stride
-from trilith.linalg._cholesky.plan import Plan, plan_cholesky
+from trilith._runtime.operands import Precision
+from trilith._runtime.sequence import WORD_BYTES, Launches
+from trilith.linalg._cholesky.plan import plan_cholesky
+
+Strides = tuple[int, ...]
 
 
-def factor_into(factor: Tensor, info: Tensor, a: Tensor, upper: bool) -> None:
+def factor_into(factor: Tensor, info: Tensor, a: Tensor, upper: bool, precision: Precision) -> None:
     """Factor a batch that is not empty. `factor` is `a` itself or apart from it."""
-    shape = a.shape
-    a_strides, factor_strides = _batch_strides(shape, a.stride(), upper), _batch_strides(shape, factor.stride(), upper)
-    if factor_strides is None or not info.is_contiguous():
+    shape, device = a.shape, a.get_device()
+    if batch_stride(shape, factor.stride()) is None or not info.is_contiguous():
         dense_factor, dense_info = a.new_empty(shape), info.new_empty(info.shape)
-        factor_into(dense_factor, dense_info, a, upper)
+        factor_into(dense_factor, dense_info, a, upper, precision)
         factor.copy_(dense_factor)
         info.copy_(dense_info)
         return
-    if a_strides is None:
-        a, a_strides = factor.copy_(a), factor_strides
+    if batch_stride(shape, a.stride()) is None:
+        a = factor.copy_(a)
 
-    device = a.get_device()
-    plan, batch, n = _plan(shape, a.itemsize, device, launcher.current)
-    problem = (a.data_ptr(), *a_strides, factor.data_ptr(), *factor_strides, info.data_ptr(), batch, n)
-    if plan.workspace is None:
-        launcher.current.launch(plan.launch, device, problem)
-        return
-
-    if a.data_ptr() == factor.data_ptr():
+    values = {"a": a.data_ptr(), "l": factor.data_ptr(), "info": info.data_ptr()}
+    in_place = values["a"] == values["l"]
+    layout = shape, a.stride(), factor.stride(), a.dtype
+    launches = launches_for(*layout, upper, precision, in_place, launcher.current.describe(device))
+    if in_place and launches.workspace_words:
         # Tasks take their scales from the diagonal, also after others have overwritten it.
         saved_diagonal = a.diagonal(dim1=-2, dim2=-1).clone(memory_format=torch.contiguous_format)
-        diagonal = (saved_diagonal.data_ptr(), n, 1, 0)
-    else:
-        diagonal = (a.data_ptr(), *a_strides)
-    packed = a.new_empty(plan.workspace.packed_elements)
-    counters = info.new_zeros(plan.workspace.counter_ints)
-    graph = (*problem, *diagonal, packed.data_ptr(), counters.data_ptr(), plan.workspace.group)
-    launcher.current.launch(plan.launch, device, graph)
+        values["diagonal"] = saved_diagonal.data_ptr()
+    launcher.current.run(launches, a.device, device, values)
 
 
-@functools.lru_cache(maxsize=1024)
-def _batch_strides(shape: torch.Size, strides: tuple[int, ...], upper: bool) -> tuple[int, int, int] | None:
-    """The strides of a kernel's `Batch`, if the matrices are evenly spaced."""
-    between_matrices = batch_stride(shape, strides)
-    if between_matrices is None:
-        return None
-    return (between_matrices, strides[-1], strides[-2]) if upper else (between_matrices, strides[-2], strides[-1])
+@functools.lru_cache(maxsize=4096)
+def launches_for(
+    shape: torch.Size,
+    a_strides: Strides,
+    factor_strides: Strides,
+    dtype: torch.dtype,
+    upper: bool,
+    precision: Precision,
+    in_place: bool,
+    device: DeviceInfo,
+) -> Launches:
+    """For evenly spaced matrices. The addresses are named a, l, info and, if in place, diagonal."""
 
+    def batch_of(name: str, strides: Strides) -> tuple[Any, ...]:
+        down, across = (strides[-1], strides[-2]) if upper else strides[-2:]
+        return Pointer(name, dtype), batch_stride(shape, strides), down, across
 
-@functools.lru_cache(maxsize=1024)
-def _plan(shape: torch.Size, element_bytes: int, device: int, through: launcher.Launcher) -> tuple[Plan, int, int]:
     batch, n = math.prod(shape[:-2]), shape[-1]
-    return plan_cholesky(batch, n, element_bytes, through.describe(device)), batch, n
+    plan = plan_cholesky(batch, n, dtype.itemsize, device, precision)
+    problem = batch_of("a", a_strides), batch_of("l", factor_strides), Pointer("info", torch.int32), batch, n
+    if plan.graph is None:
+        return Launches([plan.launch._replace(words=struct_of([], problem))])
+
+    diagonal = (Pointer("diagonal", dtype), n, 1, 0) if in_place else problem[0]
+    workspace = Pointer("packed", dtype), Pointer("counters", torch.int32)
+    words = struct_of([], problem, diagonal, workspace, plan.graph.group, plan.graph.panel)
+    regions = {"counters": plan.counter_ints, "packed": plan.packed_bytes // WORD_BYTES}
+    return Launches([plan.launch._replace(words=words)], regions, plan.counter_ints)

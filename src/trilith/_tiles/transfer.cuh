@@ -1,0 +1,55 @@
+// Between the caller's matrices and slots in shared memory.
+#include "_tiles/matrix.cuh"
+#include "_tiles/scales.cuh"
+
+// A warp starts small copies of so many blocks in a row, as far as the matrix has them.
+inline void start_copying_blocks(Slot* slots, const Matrix& matrix, int top, int left, int blocks) {
+  matrix.sweep(top, left, blocks * kBlock, [&](int row, int first, int column, const auto* run) {
+    start_small_copy(&slots[first / kBlock + column / kBlock].at(row, column % kBlock), run);
+  });
+}
+
+// A block that has arrived. Past the matrix's last `rows` it is the identity's.
+inline Block padded(Block block, int rows, bool is_on_diagonal) {
+  for_each_entry([&](int r, int c) {
+    if (patch_row(r) >= rows) block.at[r][c] = is_on_diagonal && on_diagonal(r, c);
+  });
+  return block;
+}
+
+// A solver's way to the tile of the result that starts at (top, left).
+struct Destination {
+  Matrix matrix;
+  int top, left;
+  const Real* row_scales;
+  Slot* tray;  // this warp's own
+
+  // Stores the rows of one or two blocks, given the first one's place in the tile.
+  void store(Row row, int block_row, int blocks, int column) const {
+    const int first_row = top + block_row * kBlock, first_column = left + column * kBlock;
+    const int rows = min(blocks * kBlock, matrix.n - first_row), columns = matrix.n - first_column;
+    const Real unscale = inverse_of(row_scales[block_row * kBlock + min(lane(), rows - 1)]);
+    UNROLLED for (Real& entry : row.at) entry *= unscale;
+    if (matrix.is_row_major()) return store_by_rows(row, matrix.address(first_row, first_column), rows, columns);
+
+    Real* entry = matrix.address(first_row + lane(), first_column);
+    const int own_columns = lane() < rows ? columns : 0;
+    UNROLLED for (int k = 0; k < kBlock; ++k, entry += matrix.column_stride)
+      if (k < own_columns) store_streamed(entry, row.at[k]);
+  }
+
+  // Neighbouring lanes should touch neighbouring addresses, so here they take a column each.
+  void store_by_rows(const Row& row, Real* corner, int rows, int columns) const {
+    const int row_offset = lane() / kBlock, column = lane() % kBlock;
+    Real* entry = corner + row_offset * matrix.row_stride + column * matrix.column_stride;
+#pragma unroll 1
+    for (int first = 0; first < rows; first += kBlock) {
+      __syncwarp();
+      if (lane() / kBlock == first / kBlock) tray->put_row(row);
+      __syncwarp();
+      const int own_rows = column < columns ? rows - first - row_offset : 0;
+      UNROLLED for (int i = 0; i < kBlock; i += 2, entry += 2 * matrix.row_stride)
+        if (i < own_rows) store_streamed(entry, tray->at(i + row_offset, column));
+    }
+  }
+};

@@ -1,0 +1,41 @@
+// How the warps of a thread block go through a tile in shared memory, a column of blocks at a time.
+//
+// Two teams take the columns in turn, and in a team each warp has a pair of blocks. While one team eliminates a column
+// and packs it where it was, the other takes all earlier columns out of the next, so that one product is left to wait for.
+#include "_tiles/products.cuh"
+#include "_tiles/triangle.cuh"
+
+constexpr int kSolvedBarrier = 1;  // and the next, one for each team
+constexpr int kTurnBarriersEnd = 3;
+
+// A warp's place among an even number.
+struct Player {
+  int warp, warps;
+
+  int team() const { return 2 * warp >= warps; }
+  // The second team counts from the end, so that the two busiest warps do not share a scheduler.
+  int pair() const { return team() ? warps - 1 - warp : warp; }
+
+  void await_turn(int column) const { arrive_and_wait(kSolvedBarrier + (column - 1) % 2, warps); }
+
+  void end_turn(int column, int columns) const {
+    if (column + 1 < columns) arrive(kSolvedBarrier + column % 2, warps);
+  }
+};
+
+// Brings a warp's blocks of a column after the first up to date. `rows` are its two rows of slots, which may be the same.
+// `above` is the diagonal tile's row for this column, and with `starts_on_diagonal` also the first of the two.
+inline void update_column(Player player, Slot* const (&rows)[2], const Slot* above, int column, bool starts_on_diagonal) {
+  Block blocks[2] = {rows[0][column].get(), rows[1][column].get()};
+  const auto subtract = [&](int k) {
+    const Packed right = load_right(above[k]), first = load_left(rows[0][k]), second = load_left(rows[1][k]);
+    blocks[0] -= unbiased(product(first, right, starts_on_diagonal));
+    blocks[1] -= unbiased(product(second, right, false));
+  };
+#pragma unroll 2
+  for (int k = 0; k < column - 1; ++k) subtract(k);
+  player.await_turn(column);
+  subtract(column - 1);
+  rows[1][column].put(blocks[1]), rows[0][column].put(blocks[0]);
+  __syncwarp();
+}

@@ -1,0 +1,28 @@
+// What the warps of one thread block of the tile graph share, and how they keep in step.
+#include "_tiles/ring.cuh"
+#include "linalg/_cholesky/graph.cuh"
+#include "linalg/_cholesky/square.cuh"
+
+// The workers come first, a warp for each 16 rows of the tile.
+constexpr int kFeeder = kTileBlocks, kAnnouncer = kTileBlocks + 1;
+
+constexpr int kTaskBarrier = kSquareBarriersEnd;         // the feeder has posted a task for the workers
+constexpr int kStartBarrier = kSquareBarriersEnd + 1;    // they have its scales
+constexpr int kResultsBarrier = kSquareBarriersEnd + 2;  // its tile is in shared memory, and the announcer is free
+
+struct alignas(128) Shared {
+  Slot tile[kTileBlocks * kTileBlocks], trays[kTileBlocks];
+  Ring ring;
+  Real diagonal_entries[2 * kTile], scales[2 * kTile];  // for the tile's rows, then for its columns
+  Barrier written[kTileBlocks];  // a round for each task: all solvers have written this slab to the workspace
+  Task tasks[2];                 // in turn
+  int failure;
+
+  void prepare() {
+    ring.prepare();
+    for (Barrier& barrier : written) barrier.prepare(kTileBlocks / 2);
+    failure = kNoFailure;
+  }
+
+  Task task(int round) const { return tasks[round % 2]; }
+};
