@@ -31,7 +31,7 @@ def multiply_into(out: Tensor, product: Product, listed: Listed = (), offsets: T
     launches, values = prepare(out, product, listed)
     if offsets is not None:
         values["offsets"] = offsets.data_ptr()
-    launcher.current.run(launches, out.device, out.get_device(), values)
+    launcher.current.run(launches, out.get_device(), values)
 
 
 def prepare(out: Tensor, product: Product, listed: Listed = ()) -> tuple[Launches, dict[str, int]]:

@@ -53,7 +53,7 @@ class Call:
             torch.autograd.graph.increment_version(out)
         else:
             return None
-        launcher.current.run(known.launches, known.device, known.device_index, values)
+        launcher.current.run(known.launches, known.device_index, values)
         return out  # type: ignore[no-any-return]
 
     def remember(self, result: Tensor, prepare: Callable[[], tuple[Launches, dict[str, int]]]) -> Tensor:

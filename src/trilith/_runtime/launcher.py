@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trilith._runtime.allocation import allocate
 from trilith._runtime.device import DeviceInfo, describe_gpu
 from trilith._runtime.kernel import Kernel
 from trilith._runtime.sequence import WORKSPACE, Launches
@@ -33,13 +34,13 @@ class Launcher:
         """The description to plan for."""
         return self._acting_as or describe_gpu(device)
 
-    def run(self, launches: Launches, device: torch.device, device_index: int, values: dict[str, int]) -> None:
+    def run(self, launches: Launches, device: int, values: dict[str, int]) -> None:
         """Queue a call's kernels on the device's current stream, with its addresses and numbers by name."""
         if launches.workspace_words:
             # PyTorch may reuse it once it is dropped, but only for later work on this stream.
-            workspace = torch.empty(launches.workspace_words, dtype=torch.int32, device=device)
+            workspace = allocate((launches.workspace_words,), (1,), torch.int32, device)
             values[WORKSPACE] = workspace.data_ptr()
-        self._queue(launches, device_index, launches.pick(values))
+        self._queue(launches, device, launches.pick(values))
 
     def unload(self) -> None:
         """Free every loaded kernel."""

@@ -100,7 +100,7 @@ inline void store_release(int* address, int value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 
-// This thread starts to copy 4, 8 or 16 bytes from global to shared memory. See `include_small_copies`.
+// This thread starts to copy 4, 8 or 16 bytes from global to shared memory. `to` is undefined until it has awaited them.
 template <class T> void start_small_copy(void* to, const T* from) {
   if constexpr (sizeof(T) == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
@@ -119,11 +119,6 @@ struct Barrier {
     SINCE_HOPPER(asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"));
   }
   void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
-
-  // Makes this round wait for the small copies that this thread has started.
-  void include_small_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-  }
 
   // Only a round's lowest bit counts, so round -1 has ended at the start.
   bool has_ended(int round) {
@@ -160,7 +155,7 @@ struct Barrier {
 #pragma unroll 4
     for (int word = threadIdx.x % 32; word < bytes / sizeof(uint4); word += 32)
       start_small_copy(static_cast<uint4*>(to) + word, static_cast<const uint4*>(from) + word);
-    include_small_copies();
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 #endif
 };

@@ -5,6 +5,3 @@ WARP = 32
 
 BLOCK = 16
 """Side of the square that one warp holds in registers."""
-
-COUNTER_INTS = 32
-"""32-bit integers from one progress counter to the next: a cache line."""

@@ -73,9 +73,10 @@ struct alignas(16) Slot {
     return block;
   }
 
-  void put(const Block& block) {
+  void put(const Block& block, bool is_wanted = true) {
     for_each_entry([&](int r, int c) {
-      if (c % 2 == 0) at<Vector<2>>(patch_row(r), patch_column(c)) = {block.at[r][c], block.at[r][c + 1]};
+      Vector<2>& pair = at<Vector<2>>(patch_row(r), patch_column(c / 2 * 2));
+      if (c % 2 == 0 && is_wanted) pair = {block.at[r][c], block.at[r][c + 1]};
     });
   }
 

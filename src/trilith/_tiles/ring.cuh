@@ -4,9 +4,8 @@
 constexpr int kStages = STAGES;
 constexpr int kStepSlabs = kTileBlocks * sizeof(Slot) / sizeof(Slab);
 
-// Two rows of blocks of the caller's tile, a step along two rows of packed tiles, or a part of a diagonal tile.
+// A step along two rows of packed tiles, or a part of a diagonal tile.
 union Stage {
-  Slot entries[2][kTileBlocks];
   struct {
     Slab left[kStepSlabs], right[kStepSlabs];
   };
@@ -37,10 +36,11 @@ struct Cursor {
   void claim() const { ring.drained[place].await_end_of(round - 1); }
   template <class T> void copy(T* to, const T* from, int count) const { ring.filled[place].start_copy(to, from, count * sizeof(T)); }
   void send() const { arrive_as_warp(ring.filled[place]); }
-  void send_with_small_copies() const { ring.filled[place].include_small_copies(), send(); }
   void await() const { ring.filled[place].await_end_of(round); }
-  void hand_back() const { finish_reading(), hand_back_after_products(); }
-  void hand_back_after_products() const { arrive_as_warp(ring.drained[place]); }
+
+  // The second will do for a warp that has not loaded from the stage, or has since stored what it made of its loads.
+  void hand_back() const { finish_reading(), hand_back_at_once(); }
+  void hand_back_at_once() const { arrive_as_warp(ring.drained[place]); }
 
   void advance() {
     if (++place == kStages) place = 0, ++round;

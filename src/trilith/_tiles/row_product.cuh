@@ -13,12 +13,11 @@ struct LowSquares {
   }
 
   void subtract_from(Slot& diagonal_block) const {
-    UNROLLED for (int r = 0; r < 2; ++r) {
-      Real sum = rows[r];
-      UNROLLED for (int other = 1; other < 4; other *= 2) sum += from_lane(lane() ^ other, sum);
-      __syncwarp();
-      if (lane() % 4 == r) diagonal_block.at(patch_row(r), patch_row(r)) -= sum;
-    }
+    const int r = lane() % 2;
+    Real sum = (r ? rows[1] : rows[0]) + from_lane(lane() ^ 1, r ? rows[0] : rows[1]);
+    sum += from_lane(lane() ^ 2, sum);
+    __syncwarp();
+    if (lane() % 4 < 2) diagonal_block.at(patch_row(r), patch_row(r)) -= sum;
   }
 };
 
@@ -56,9 +55,9 @@ class RowProduct {
       open_products();
       UNROLLED for (int k = 0; k < kStepSlabs; ++k) start_product(sums, left + k * sizeof(Slab), right + k * sizeof(Slab), true);
       close_products(), await_products<1>();
-      if (step > 0) busy.hand_back_after_products(), busy.advance();
+      if (step > 0) busy.hand_back_at_once(), busy.advance();
     }
-    await_products<0>(), pin(sums), busy.hand_back_after_products();
+    await_products<0>(), pin(sums), busy.hand_back_at_once();
     return as_strip(sums);
   }
 #else
@@ -82,7 +81,7 @@ class RowProduct {
       left = cursor.place ? left + sizeof(Stage) : first_left, right = cursor.place ? right + sizeof(Stage) : first_right;
       if (to_come > 0) cursor.await();
 
-      await_products<0>(), pin(terms), busy.hand_back_after_products();
+      await_products<0>(), pin(terms), busy.hand_back_at_once();
       UNROLLED for (int i = 0; i < kTile / 2; ++i) sums[i] += terms[i];
     }
     return as_strip(sums);

@@ -21,21 +21,22 @@ inline Block padded(Block block, int rows, bool is_on_diagonal) {
 struct Destination {
   Matrix matrix;
   int top, left;
-  const Real* row_scales;
   Slot* tray;  // this warp's own
 
   // Stores the rows of one or two blocks, given the first one's place in the tile.
-  void store(Row row, int block_row, int blocks, int column) const {
+  void store(Row row, int block_row, int blocks, int column, Real row_scale) const {
     const int first_row = top + block_row * kBlock, first_column = left + column * kBlock;
     const int rows = min(blocks * kBlock, matrix.n - first_row), columns = matrix.n - first_column;
-    const Real unscale = inverse_of(row_scales[block_row * kBlock + min(lane(), rows - 1)]);
-    UNROLLED for (Real& entry : row.at) entry *= unscale;
+    UNROLLED for (Real& entry : row.at) entry *= inverse_of(row_scale);
     if (matrix.is_row_major()) return store_by_rows(row, matrix.address(first_row, first_column), rows, columns);
 
-    Real* entry = matrix.address(first_row + lane(), first_column);
-    const int own_columns = lane() < rows ? columns : 0;
-    UNROLLED for (int k = 0; k < kBlock; ++k, entry += matrix.column_stride)
-      if (k < own_columns) store_streamed(entry, row.at[k]);
+    if (lane() >= rows) return;
+    Real* entries = matrix.address(first_row + lane(), first_column);
+    const auto store_columns = [&](int count) {
+      UNROLLED for (int k = 0; k < kBlock; ++k)
+        if (k < count) store_streamed(entries + k * matrix.column_stride, row.at[k]);
+    };
+    columns < kBlock ? store_columns(columns) : store_columns(kBlock);
   }
 
   // Neighbouring lanes should touch neighbouring addresses, so here they take a column each.

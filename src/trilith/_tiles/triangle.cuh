@@ -42,10 +42,12 @@ inline double reciprocal_root(double x) {
 // sent a step ahead, and only what is not needed within two steps goes through shared memory.
 template <class Announce> Real factor(Row& row, Real diagonal, Triangle& triangle, Announce announce_quarter) {
   Real pivot = from_lane(0, diagonal), below_pivot = from_lane(1, row.at[0]), next_diagonal = from_lane(1, diagonal);
+  Real own_pivot = 0;
   __syncwarp();
   UNROLLED for (int k = 0; k < kBlock; ++k) {
     const Real reciprocal = reciprocal_root(pivot), entry = row.at[k] *= reciprocal;
-    if (lane() > k) diagonal = fma(-entry, entry, diagonal);
+    diagonal = fma(-entry, entry, diagonal);
+    own_pivot = lane() == k ? pivot : own_pivot;
     if (k + 1 < kBlock) {
       const Real below = below_pivot * reciprocal;
       pivot = fma(-below, below, next_diagonal);
@@ -60,7 +62,7 @@ template <class Announce> Real factor(Row& row, Real diagonal, Triangle& triangl
     if (k % 4 == 3) announce_quarter(k / 4);
     eliminate(row, k, k + 3, triangle.columns[k]);
   }
-  return diagonal;
+  return own_pivot;
 }
 
 // Gives a row that `factor` has been through its entry on the diagonal, and zeros after that.

@@ -24,15 +24,15 @@ struct Player {
 };
 
 // Brings a warp's blocks of a column after the first up to date. `rows` are its two rows of slots, which may be the same.
-// `above` is the diagonal tile's row for this column, and with `starts_on_diagonal` also the first of the two.
-inline void update_column(Player player, Slot* const (&rows)[2], const Slot* above, int column, bool starts_on_diagonal) {
+// `above` is the diagonal tile's row for this column, and with kStartsOnDiagonal also the first of the two.
+template <bool kStartsOnDiagonal> void update_column(Player player, Slot* const (&rows)[2], const Slot* above, int column) {
   Block blocks[2] = {rows[0][column].get(), rows[1][column].get()};
   const auto subtract = [&](int k) {
     const Packed right = load_right(above[k]), first = load_left(rows[0][k]), second = load_left(rows[1][k]);
-    blocks[0] -= unbiased(product(first, right, starts_on_diagonal));
+    blocks[0] -= unbiased(product(first, right, kStartsOnDiagonal));
     blocks[1] -= unbiased(product(second, right, false));
   };
-#pragma unroll 2
+#pragma unroll 1
   for (int k = 0; k < column - 1; ++k) subtract(k);
   player.await_turn(column);
   subtract(column - 1);

@@ -116,5 +116,5 @@ def _on_device(entries: list[int], beside: Tensor) -> Tensor:
         part = entries[first : first + _TABLE_ENTRIES]
         words = struct_of([], Pointer("to", table.dtype), len(part), *part, *[0] * (_TABLE_ENTRIES - len(part)))
         launches = Launches([_WRITE_TABLE._replace(words=words)])
-        launcher.current.run(launches, table.device, table.get_device(), {"to": table[first:].data_ptr()})
+        launcher.current.run(launches, table.get_device(), {"to": table[first:].data_ptr()})
     return table

@@ -56,7 +56,7 @@ def solve_in_place(x: Tensor, a: Tensor, triangle: str, has_unit_diagonal: bool)
 
 def _run(build: Callable[..., TritonLaunch], operands: dict[str, Any], *options: object) -> None:
     launches, values = _prepare(build, operands, *options)
-    launcher.current.run(launches, operands["out"].device, operands["out"].get_device(), values)
+    launcher.current.run(launches, operands["out"].get_device(), values)
 
 
 def _prepare(

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <cstdint>
 #include <map>
-#include <span>
 
 #include "scheduler.h"
 
@@ -25,7 +24,14 @@ template <class T> T __shfl_sync(unsigned, T value, int source, int width = 32) 
   return host::gather_from_warp(value)[threadIdx.x % 32 / width * width + source % width];
 }
 
-inline bool __all_sync(unsigned, bool value) { return std::ranges::count(std::span(host::gather_from_warp(value), 32), true) == 32; }
+inline unsigned __ballot_sync(unsigned, bool value) {
+  const bool* votes = host::gather_from_warp(value);
+  unsigned mask = 0;
+  for (int lane = 0; lane < 32; ++lane) mask |= unsigned(votes[lane]) << lane;
+  return mask;
+}
+inline bool __all_sync(unsigned lanes, bool value) { return __ballot_sync(lanes, value) == lanes; }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 
 template <class T> T* aligned(T* address) {
   host::require(uintptr_t(address) % sizeof(T) == 0, "a misaligned address");
@@ -156,11 +162,11 @@ inline std::function<int()> copy_for_later(void* to, const void* from, int bytes
 }
 
 template <class T> void start_small_copy(void* to, const T* from) {
-  host::self().small_copies.push_back({copy_for_later(aligned((T*)to), aligned(from), sizeof(T)), sizeof(T)});
+  host::self().small_copies.push_back(copy_for_later(aligned((T*)to), aligned(from), sizeof(T)));
 }
 
 inline void await_small_copies() {
-  for (auto& [land, bytes] : std::exchange(host::self().small_copies, {})) land();
+  for (auto& land : std::exchange(host::self().small_copies, {})) land();
 }
 
 inline void show_to_copies() {}
@@ -191,15 +197,12 @@ struct alignas(8) Barrier {
     }
   }
 
-  void include_small_copies() {
-    for (auto& [land, bytes] : std::exchange(host::self().small_copies, {})) include(land, bytes);
-  }
   void start_copy(void* to, const void* from, int bytes) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) include(copy_for_later(aligned((uint4*)to), aligned((const uint4*)from), bytes), bytes);
+    if (threadIdx.x % 32 > 0) return;
+    missing_bytes += bytes;
+    host::copies_for_barrier[this].push_back(copy_for_later(aligned((uint4*)to), aligned((const uint4*)from), bytes));
   }
-
-  void include(std::function<int()> land, int bytes) { missing_bytes += bytes, host::copies_for_barrier[this].push_back(land); }
   void end_round_if_complete() {
     if (missing_threads == 0 && missing_bytes == 0) ++round, missing_threads = threads;
   }

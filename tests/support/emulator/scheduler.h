@@ -32,7 +32,7 @@ struct Thread {
   State state = State::ready;
   bool started = false, waits_at_barrier = false;
   int barrier = 0, barrier_threads = 0, exchanges = 0;
-  std::vector<std::pair<std::function<int()>, int>> small_copies;
+  std::vector<std::function<int()>> small_copies;
   std::vector<std::function<void()>> open_products;
   std::deque<decltype(open_products)> products;
 };

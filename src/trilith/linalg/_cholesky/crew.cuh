@@ -6,14 +6,15 @@
 // The workers come first, a warp for each 16 rows of the tile.
 constexpr int kFeeder = kTileBlocks, kAnnouncer = kTileBlocks + 1;
 
-constexpr int kTaskBarrier = kSquareBarriersEnd;         // the feeder has posted a task for the workers
-constexpr int kStartBarrier = kSquareBarriersEnd + 1;    // they have its scales
-constexpr int kResultsBarrier = kSquareBarriersEnd + 2;  // its tile is in shared memory, and the announcer is free
+constexpr int kTaskBarrier = kSquareBarriersEnd;       // the feeder has posted a task for the workers
+constexpr int kStartBarrier = kSquareBarriersEnd + 1;  // they have its scales, and the announcer is free for it
+constexpr int kTileBarrier = kSquareBarriersEnd + 2;   // the updated tile is in shared memory
+constexpr int kWakeBarrier = kSquareBarriersEnd + 3;   // until then the announcer sleeps: to poll would slow the workers
 
 struct alignas(128) Shared {
   Slot tile[kTileBlocks * kTileBlocks], trays[kTileBlocks];
   Ring ring;
-  Real diagonal_entries[2 * kTile], scales[2 * kTile];  // for the tile's rows, then for its columns
+  Real scales[2 * kTile];  // for the tile's rows, then for its columns
   Barrier written[kTileBlocks];  // a round for each task: all solvers have written this slab to the workspace
   Task tasks[2];                 // in turn
   int failure;

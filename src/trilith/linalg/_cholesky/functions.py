@@ -8,6 +8,7 @@ from torch import Tensor
 from trilith._runtime import operands
 from trilith._runtime.errors import ArgumentTypeError
 from trilith._runtime.operands import Array, Precision
+from trilith._runtime.operators import is_plain_call
 from trilith._runtime.outputs import as_output, check_apart, run_into
 from trilith.linalg._cholesky.failure import RAISE_FIRST_FAILURE
 from trilith.linalg._cholesky.operator import CHOLESKY
@@ -41,7 +42,7 @@ def cholesky(A: Array, *, upper: bool = False, precision: Precision = "full", ou
     """
     a = _checked_input(A, upper, precision)
     if out is None:
-        result = CholeskyResult(*CHOLESKY(a, upper, precision))
+        result = _factor(a, upper, precision)
     else:
         result = _factor_into(a, upper, precision, ("out", out), ("info", a.new_empty(a.shape[:-2], dtype=torch.int32)))
     RAISE_FIRST_FAILURE(result.info)
@@ -68,7 +69,7 @@ def cholesky_ex(
     a = _checked_input(A, upper, precision)
     operands.check_flag("check_errors", check_errors)
     if out is None:
-        result = CholeskyResult(*CHOLESKY(a, upper, precision))
+        result = _factor(a, upper, precision)
     elif isinstance(out, (tuple, list)) and len(out) == 2:
         result = _factor_into(a, upper, precision, ("out[0]", out[0]), ("out[1]", out[1]))
     else:
@@ -84,6 +85,11 @@ def _checked_input(A: Array, upper: bool, precision: Precision) -> Tensor:
     operands.check_flag("upper", upper)
     operands.check_precision(precision)
     return a
+
+
+def _factor(a: Tensor, upper: bool, precision: Precision) -> CholeskyResult:
+    run = CHOLESKY.compute if is_plain_call(a) else CHOLESKY  # which would look at the options too
+    return CholeskyResult._make(run(a, upper, precision))
 
 
 def _factor_into(a: Tensor, upper: bool, precision: Precision, factor: tuple[str, Array], info: tuple[str, Array]) -> CholeskyResult:

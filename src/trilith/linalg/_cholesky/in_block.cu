@@ -2,7 +2,7 @@
 #include "linalg/_cholesky/arguments.cuh"
 #include "linalg/_cholesky/square.cuh"
 
-constexpr int kMaxWarps = 16;
+constexpr int kMaxWarps = MAX_WARPS;
 
 struct alignas(128) Shared {
   Real scales[kMaxWarps * kBlock];
@@ -25,20 +25,19 @@ inline void load_scaled(Slot* slots, const Matrix& a, const Matrix& l, int warp,
   __syncthreads();
 }
 
-extern "C" __global__ void __launch_bounds__(kMaxWarps * kWarp, WARPS_PER_SM / kMaxWarps)
+extern "C" __global__ void __launch_bounds__(kMaxWarps * kWarp, BLOCKS_PER_SM)
 cholesky_in_block(const Problem problem) {
   Shared& shared = shared_memory<Shared>();
   const int warps = blockDim.x / kWarp, side = divide_up(problem.n, kBlock);
-  // The first and last warps work hardest, so thread blocks on one SM should not all put them on the same schedulers.
-  const Player player = {uniform((threadIdx.x / kWarp + (blockIdx.x * 40503u >> 12)) % warps), warps};
-  const Square square = {shared.trays() + warps, side, shared.failure};
+  const Player player = {warp_in_block(), warps};
+  const Square square = {shared.trays() + warps, shared.scales, side, shared.failure};
   const Matrix a = problem.a.matrix(blockIdx.x, problem.n), l = problem.l.matrix(blockIdx.x, problem.n);
   if (threadIdx.x == 0) shared.failure = kNoFailure;
   invite_later_work();
   await_earlier_work();
 
   load_scaled(row_of(square.slots, player.warp), a, l, player.warp, side, shared.scales);
-  square.factor_into({l, 0, 0, shared.scales, shared.trays() + player.warp}, player, [](int, int, const PackedRow&) {});
+  square.factor_into({l, 0, 0, shared.trays() + player.warp}, player, [](int, int, const PackedRow&) {});
   __syncthreads();
   if (threadIdx.x == 0) problem.info[blockIdx.x] = shared.failure == kNoFailure ? 0 : shared.failure;
 }

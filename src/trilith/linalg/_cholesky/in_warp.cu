@@ -4,78 +4,95 @@
 constexpr int kWidth = WIDTH;
 constexpr int kThreads = 128;
 
-using Line = Real[kWidth];
+using Line = Vector<kWidth>;
 
 // One matrix's shared memory.
 struct Scratch {
-  Vector<kWidth> pivot_columns[2];  // two in turn, which saves a barrier a pivot
+  Line pivot_columns[2];            // two in turn, which saves a barrier a pivot
   Real square[kWidth][kWidth + 1];  // padded against bank conflicts
 };
 
 inline int own_line() { return threadIdx.x % kWidth; }
 
 inline void transpose(Line& line, Scratch& scratch) {
-  UNROLLED for (int k = 0; k < kWidth; ++k) scratch.square[own_line()][k] = line[k];
+  UNROLLED for (int k = 0; k < kWidth; ++k) scratch.square[own_line()][k] = line.at[k];
   __syncwarp();
-  UNROLLED for (int k = 0; k < kWidth; ++k) line[k] = scratch.square[k][own_line()];
+  UNROLLED for (int k = 0; k < kWidth; ++k) line.at[k] = scratch.square[k][own_line()];
   __syncwarp();
 }
 
-// This lane's row of the lower triangle. Every other entry is zero.
-// Neighbouring lanes should touch neighbouring addresses, so in a row-major matrix they take a column each.
-inline void load_row(Line& line, const Matrix& a, Scratch& scratch) {
-  const int own = own_line();
-  if (a.is_row_major()) {
-    const Real* column = a.address(0, own);
-    UNROLLED for (int k = 0; k < kWidth; ++k) line[k] = own <= k && k < a.n ? column[k * a.row_stride] : 0;
+// Entries `first` to `end` of a line that starts at `entry`. The others are zero.
+inline Line load_line(const Real* entry, Index stride, int first, int end) {
+  Line line;
+  UNROLLED for (int k = 0; k < kWidth; ++k, entry += stride) line.at[k] = first <= k && k < end ? *entry : 0;
+  return line;
+}
+
+// This lane's row, up to the diagonal. What follows is undefined.
+inline Line load_row(const Matrix& a, bool exists, Scratch& scratch) {
+  const int own = own_line(), length = exists && own < a.n ? own + 1 : 0;
+  Line line = {};
+  if (kWidth >= kWordEntries && a.has_rows_of_words()) {
+    UNROLLED for (int k = 0; k + kWordEntries <= kWidth; k += kWordEntries)
+      if (k < length) reinterpret_cast<Word&>(line.at[k]) = *reinterpret_cast<const Word*>(a.address(own, 0) + k);
+  } else if (a.is_row_major()) {
+    // Neighbouring lanes should touch neighbouring addresses, so here they take a column each.
+    line = load_line(a.address(0, own), a.row_stride, own, exists ? a.n : 0);
     transpose(line, scratch);
   } else {
-    const Real* row = a.address(own, 0);
-    UNROLLED for (int k = 0; k < kWidth; ++k) line[k] = k <= own && own < a.n ? row[k * a.column_stride] : 0;
+    line = load_line(a.address(own, 0), a.column_stride, 0, length);
   }
+  return line;
 }
 
-inline void store_row(Line& line, const Matrix& l, Scratch& scratch) {
+// The row has a zero on the diagonal, in place of `root`.
+inline void store_row(Line& line, Real root, const Matrix& l, bool exists, Scratch& scratch) {
   const int own = own_line();
-  const bool by_columns = l.is_row_major();
-  if (by_columns) transpose(line, scratch);
-  Real* first = by_columns ? l.address(0, own) : l.address(own, 0);
-  const Index stride = by_columns ? l.row_stride : l.column_stride;
-  UNROLLED for (int k = 0; k < kWidth; ++k) {
-    if (l.holds(own, k)) first[k * stride] = line[k];
-  }
+  if (l.is_row_major()) transpose(line, scratch);
+  if (!exists || own >= l.n) return;
+  const Matrix by_lines = l.is_row_major() ? l.transposed() : l;
+  Real* entry = by_lines.address(own, 0);
+  UNROLLED for (int k = 0; k < kWidth; ++k, entry += by_lines.column_stride)
+    if (k < l.n) *entry = k == own ? root : line.at[k];
 }
 
-// Finishes column k and takes it out of the later ones. Returns whether its pivot was sound.
-inline bool eliminate(Line& row, int k, Scratch& scratch) {
-  const Real pivot = __shfl_sync(kAllLanes, row[k], k, kWidth);
-  const Real reciprocal = rsqrt(pivot), root = root_from_reciprocal(pivot, reciprocal);
-  const Real entry = row[k] * reciprocal;
-  row[k] = own_line() > k ? entry : own_line() == k ? root : 0;
+// Finishes column k below the diagonal and takes it out of the later ones. Returns its pivot.
+inline Real eliminate(Line& row, int k, Scratch& scratch) {
+  const Real pivot = __shfl_sync(kAllLanes, row.at[k], k, kWidth), entry = row.at[k] * rsqrt(pivot);
+  row.at[k] = own_line() > k ? entry : 0;
 
-  Vector<kWidth>& column = scratch.pivot_columns[k % 2];
+  Line& column = scratch.pivot_columns[k % 2];
   column.at[own_line()] = entry;
   __syncwarp();
-  const Vector<kWidth> below = column;
-  UNROLLED for (int later = k + 1; later < kWidth; ++later) row[later] = fma(-entry, below.at[later], row[later]);
-  return root > 0;
+  const Line below = column;
+  UNROLLED for (int later = k + 1; later < kWidth; ++later) row.at[later] = fma(-entry, below.at[later], row.at[later]);
+  return pivot;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) cholesky_in_warp(const Problem problem) {
+// The order of the first minor whose pivot failed, or 0.
+inline int first_failure(bool has_failed) {
+  const unsigned own_lanes = __ballot_sync(kAllLanes, has_failed) >> (lane() - own_line());
+  return __ffs(own_lanes & kAllLanes >> (kWarp - kWidth));
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 32 / sizeof(Real)) cholesky_in_warp(const Problem problem) {
   constexpr int kMatrices = kThreads / kWidth;
   Scratch& scratch = shared_memory<Scratch[kMatrices]>()[threadIdx.x / kWidth];
   const Index index = Index(blockIdx.x) * kMatrices + threadIdx.x / kWidth;
-  // Lanes past the end of the batch get an empty matrix: their warp still needs them for its shuffles.
-  const int n = index < problem.batch ? problem.n : 0;
-
+  const int n = problem.n;
+  const bool exists = index < problem.batch;  // if not, its warp still needs these lanes for its shuffles
   invite_later_work();
   await_earlier_work();
-  Line row;
-  load_row(row, problem.a.matrix(index, n), scratch);
-  int info = 0;
+
+  Line row = load_row(problem.a.matrix(index, n), exists, scratch);
+  Real own_pivot = 1;
   UNROLLED for (int k = 0; k < kWidth; ++k) {
-    if (k < int(problem.n) && !eliminate(row, k, scratch) && info == 0) info = k + 1;
+    if (k > kWidth / 2 && k % 2 == 0 && k >= n) break;
+    const Real pivot = eliminate(row, k, scratch);
+    if (own_line() >= k) own_pivot = pivot;
   }
-  store_row(row, problem.l.matrix(index, n), scratch);
-  if (own_line() == 0 && n > 0) problem.info[index] = info;
+  const Real root = root_from_reciprocal(own_pivot, rsqrt(own_pivot));
+  const int info = first_failure(own_line() < n && !(root > 0));
+  if (exists && own_line() == 0) problem.info[index] = info;
+  store_row(row, root, problem.l.matrix(index, n), exists, scratch);
 }

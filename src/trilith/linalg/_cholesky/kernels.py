@@ -14,6 +14,7 @@ from trilith._runtime.kernel import struct_of
 from trilith._runtime.layouts import batch_stride
 from trilith._runtime.operands import Precision
 from trilith._runtime.sequence import WORD_BYTES, Launches
+from trilith._tiles.counters import COUNTER_WORDS, COUNTERS, clearing_launch
 from trilith.linalg._cholesky.plan import plan_cholesky
 
 Strides = tuple[int, ...]
@@ -39,7 +40,7 @@ def factor_into(factor: Tensor, info: Tensor, a: Tensor, upper: bool, precision:
         # Tasks take their scales from the diagonal, also after others have overwritten it.
         saved_diagonal = a.diagonal(dim1=-2, dim2=-1).clone(memory_format=torch.contiguous_format)
         values["diagonal"] = saved_diagonal.data_ptr()
-    launcher.current.run(launches, a.device, device, values)
+    launcher.current.run(launches, device, values)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -66,7 +67,7 @@ def launches_for(
         return Launches([plan.launch._replace(words=struct_of([], problem))])
 
     diagonal = (Pointer("diagonal", dtype), n, 1, 0) if in_place else problem[0]
-    workspace = Pointer("packed", dtype), Pointer("counters", torch.int32)
+    workspace = Pointer("packed", dtype), COUNTERS
     words = struct_of([], problem, diagonal, workspace, plan.graph.group, plan.graph.panel)
-    regions = {"counters": plan.counter_ints, "packed": plan.packed_bytes // WORD_BYTES}
-    return Launches([plan.launch._replace(words=words)], regions, plan.counter_ints)
+    regions = {COUNTERS.name: plan.counters * COUNTER_WORDS, "packed": plan.packed_bytes // WORD_BYTES}
+    return Launches([clearing_launch(plan.counters, device), plan.launch._replace(words=words)], regions)

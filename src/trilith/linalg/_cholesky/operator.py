@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trilith._runtime import launcher
+from trilith._runtime.allocation import allocate
 from trilith._runtime.layouts import batch_stride
 from trilith._runtime.operands import Precision
 from trilith._runtime.operators import Operator, declare
@@ -14,7 +15,8 @@ from trilith._runtime.sequence import Launches
 from trilith.linalg._cholesky import definition, kernels
 from trilith.linalg._cholesky.derivatives import CholeskyDerivatives
 
-Layout = tuple[tuple[int, ...], tuple[int, ...]]
+Room = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, int]
+"""The arguments of `allocate`."""
 
 
 def _fill(factor: Tensor, info: Tensor, a: Tensor, upper: bool, precision: Precision) -> None:
@@ -28,16 +30,14 @@ def _fill(factor: Tensor, info: Tensor, a: Tensor, upper: bool, precision: Preci
 
 
 def _compute(a: Tensor, upper: bool, precision: Precision) -> tuple[Tensor, Tensor]:
-    through, device = launcher.current, a.device
-    runs_kernels = through.runs_kernels_on(a)
-    call = _call_for(a.shape, a.stride(), a.dtype, device, upper, precision, through if runs_kernels else None)
-    factor = a.new_empty_strided(*call.factor_layout)
-    info = a.new_empty_strided(*call.info_layout, dtype=torch.int32)
-    if call.launches:
-        values = {"a": a.data_ptr(), "l": factor.data_ptr(), "info": info.data_ptr()}
-        through.run(call.launches, device, device.index, values)
-    else:
+    through, device = launcher.current, a.get_device()
+    call = through.runs_kernels_on(a) and _call_for(a.shape, a.stride(), a.dtype, device, upper, precision, through)
+    if not call:
+        factor, info = _allocate(a)
         _fill(factor, info, a, upper, precision)
+        return factor, info
+    factor, info = allocate(*call.factor), allocate(*call.info)
+    through.run(call.launches, device, {"a": a.data_ptr(), "l": factor.data_ptr(), "info": info.data_ptr()})
     return factor, info
 
 
@@ -47,10 +47,11 @@ def _allocate(a: Tensor, *_options: Any) -> tuple[Tensor, Tensor]:
 
 
 class _Call(NamedTuple):
-    factor_layout: Layout
-    info_layout: Layout
-    launches: Launches | None
-    """If they are all that there is to do."""
+    """All that a layout's calls have in common: for small matrices the host takes as long as the GPU."""
+
+    factor: Room
+    info: Room
+    launches: Launches
 
 
 @functools.lru_cache(maxsize=4096)
@@ -58,17 +59,18 @@ def _call_for(
     shape: torch.Size,
     strides: tuple[int, ...],
     dtype: torch.dtype,
-    device: torch.device,
+    device: int,
     upper: bool,
     precision: Precision,
-    through: launcher.Launcher | None,
-) -> _Call:
-    """All that a layout's calls have in common: for small matrices the host takes as long as the GPU."""
-    factor, info = ((tuple(x.shape), x.stride()) for x in _allocate(torch.empty(shape, device="meta")))
-    if through is None or 0 in shape or batch_stride(shape, strides) is None:
-        return _Call(factor, info, None)
-    description = through.describe(device.index)
-    return _Call(factor, info, kernels.launches_for(shape, strides, factor[1], dtype, upper, precision, False, description))
+    through: launcher.Launcher,
+) -> _Call | None:
+    """None if there is more to do, or less, than to launch."""
+    if 0 in shape or batch_stride(shape, strides) is None:
+        return None
+    results = _allocate(torch.empty(shape, dtype=dtype, device="meta"))
+    factor, info = ((tuple(result.shape), result.stride(), result.dtype, device) for result in results)
+    layout = shape, strides, results[0].stride(), dtype
+    return _Call(factor, info, kernels.launches_for(*layout, upper, precision, False, through.describe(device)))
 
 
 def _batch_rule(_: Any, in_dims: tuple[Any, ...], a: Tensor, *options: Any) -> tuple[Any, tuple[int, int]]:

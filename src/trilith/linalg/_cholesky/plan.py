@@ -9,7 +9,7 @@ from trilith._runtime.errors import UnsupportedDeviceError
 from trilith._runtime.kernel import Kernel, Launch
 from trilith._runtime.operands import Precision
 from trilith._runtime.wgmma import wgmma_defines
-from trilith._tiles import BLOCK, COUNTER_INTS, WARP
+from trilith._tiles import BLOCK, WARP
 
 _IN_WARP_THREADS = 128
 _IN_BLOCK_MAX_WARPS = 16
@@ -41,7 +41,7 @@ class Plan:
     launch: Launch
     graph: Graph | None = None
     packed_bytes: int = 0
-    counter_ints: int = 0
+    counters: int = 0
 
 
 def plan_cholesky(batch: int, n: int, element_bytes: int, device: DeviceInfo, precision: Precision = "full") -> Plan:
@@ -70,12 +70,11 @@ def _in_warp(batch: int, n: int, element_bytes: int, device: DeviceInfo) -> Plan
 def _in_block(batch: int, n: int, element_bytes: int, device: DeviceInfo) -> Plan:
     side = _divide_up(n, BLOCK)
     warps = side + side % 2
-    slots, scales = warps + _triangular(side), _IN_BLOCK_MAX_WARPS * BLOCK
+    slots, scales = warps + _triangular(side), max(warps, 16) * BLOCK
     shared_bytes = (slots * BLOCK**2 + scales) * element_bytes + _SMALL_FIELDS_BYTES
     # With half the registers a warp is slower, but twice as many fit. FP64 cannot spare them.
     crowded = element_bytes == 4 and batch * warps > _IN_BLOCK_MAX_WARPS * device.sm_count
-    warps_per_sm = _IN_BLOCK_MAX_WARPS * (2 if crowded else 1)
-    kernel = _kernel("in_block", element_bytes, device.has_tma, WARPS_PER_SM=warps_per_sm)
+    kernel = _kernel("in_block", element_bytes, device.has_tma, MAX_WARPS=max(warps, 16), BLOCKS_PER_SM=2 if crowded and warps <= 12 else 1)
     return Plan(Launch(kernel, batch, warps * WARP, shared_bytes))
 
 
@@ -90,13 +89,13 @@ def _tile_graph(graph: Graph, batch: int, n: int, element_bytes: int, device: De
     warps = workers + (_WARPGROUP if graph.tile == _WIDE else _HELPER_WARPS)
 
     stage_bytes = 2 * graph.tile * BLOCK * element_bytes
-    other_bytes = (workers * (workers + 1) * BLOCK**2 + 4 * graph.tile) * element_bytes + _GRAPH_FIELDS_BYTES
+    other_bytes = (workers * (workers + 1) * BLOCK**2 + 2 * graph.tile) * element_bytes + _GRAPH_FIELDS_BYTES
     share = (device.shared_memory + _RESERVED_BYTES) // graph.blocks_per_sm - _RESERVED_BYTES
     stages = min(_MAX_STAGES, (share - other_bytes) // stage_bytes)
     kernel = _kernel(
         "tile_graph",
         element_bytes,
-        False,
+        device.has_tma,
         TILE_BLOCKS=workers,
         STAGES=stages,
         FAST=int(is_fast),
@@ -106,7 +105,7 @@ def _tile_graph(graph: Graph, batch: int, n: int, element_bytes: int, device: De
     )
     # A block asks for its whole share, which keeps further ones off its SM.
     launch = Launch(kernel, min(tasks, graph.blocks_per_sm * device.sm_count), warps * WARP, share)
-    return Plan(launch, graph, tasks * graph.tile**2 * element_bytes, (1 + batch * side) * COUNTER_INTS)
+    return Plan(launch, graph, tasks * graph.tile**2 * element_bytes, 1 + batch * side)
 
 
 def _kernel(name: str, element_bytes: int, starts_early: bool, **defines: int | str) -> Kernel:

@@ -15,6 +15,7 @@ template <class Slots> Slots* row_of(Slots* triangle, int row) { return triangle
 
 struct Square {
   Slot* slots;
+  const Real* scales;
   int side;      // in blocks
   int& failure;  // in shared memory: lowered to the order of each minor whose pivot fails
 
@@ -23,11 +24,10 @@ struct Square {
   template <class Share> void factor_into(const Destination& l, Player player, Share share) const {
 #pragma unroll 1
     for (int column = player.team(); column < side; column += 2) {
-      const int first = column + 2 * player.pair(), last = min(first + 1, side - 1);
       if (column > 1) arrive_and_wait(kTeamBarrier + player.team(), player.warps / 2);  // its rows were a team-mate's
+      const int first = column + 2 * player.pair();
       if (first < side) {
-        if (column > 0) update_column(player, {row_of(slots, first), row_of(slots, last)}, row_of(slots, column), column, first == column);
-        solve_column(l, player, column, first, last, share);
+        take_turn(l, player, column, first, share);
       } else {
         if (column > 0) player.await_turn(column);
         player.end_turn(column, side), share(column, -1, {});
@@ -36,15 +36,21 @@ struct Square {
   }
 
  private:
-  template <class Share> void solve_column(const Destination& l, Player player, int column, int first, int last, Share share) const {
-    const int block_row = first + lane() / kBlock, solvers = (side - column + 1) / 2;
-    Slot& slot = row_of(slots, min(block_row, last))[column];
-    Triangle& triangle = row_of(slots, column)[column].as<Triangle>();
-    Row row = slot.get_row();
-    Real pivot = slot.at(own_row(), own_row());
+  template <class Share> void take_turn(const Destination& l, Player player, int column, int first, Share share) const {
+    const int last = min(first + 1, side - 1), block_row = first + lane() / kBlock, solvers = (side - column + 1) / 2;
+    Slot *const rows[2] = {row_of(slots, first), row_of(slots, last)}, *above = row_of(slots, column);
+    Slot& slot = (lane() < kBlock ? rows[0] : rows[1])[column];
+    Triangle& triangle = above[column].as<Triangle>();
+    const Real scale = scales[min(block_row, last) * kBlock + own_row()];
+    Row row;
+    Real pivot;
     if (first == column) {
-      pivot = factor(row, pivot, triangle, [&](int quarter) { arrive(kFirstQuarterBarrier + quarter, solvers); });
+      if (column > 0) update_column<true>(player, rows, above, column);
+      row = slot.get_row();
+      pivot = factor(row, slot.at(own_row(), own_row()), triangle, [&](int quarter) { arrive(kFirstQuarterBarrier + quarter, solvers); });
     } else {
+      if (column > 0) update_column<false>(player, rows, above, column);
+      row = slot.get_row();
       substitute(row, triangle, [&](int quarter) { arrive_and_wait(kFirstQuarterBarrier + quarter, solvers); });
     }
     const PackedRow packed = pack(row);
@@ -58,7 +64,7 @@ struct Square {
       finish_at_diagonal(row, root);
     }
     share(column, is_below ? int(&slot - slots) : -1, packed);
-    l.store(row, first, last - first + 1, column);
+    l.store(row, first, last - first + 1, column, scale);
   }
 };
 

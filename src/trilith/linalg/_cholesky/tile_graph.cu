@@ -5,25 +5,6 @@
 // The workers only compute. Two more warps do all the waiting on memory: a feeder and an announcer.
 #include "linalg/_cholesky/worker.cuh"
 
-// The tile's own entries, and with the first of them the diagonal's that give its scales.
-inline void send_entries(const Graph& graph, Shared& shared, Task task, Cursor& cursor) {
-  const Matrix a = graph.problem.a.matrix(task.matrix, graph.problem.n), diagonal = graph.diagonal.matrix(task.matrix, a.n);
-  UNROLLED for (int first = 0; first < 2 * kTile; first += kWarp) {
-    const int index = (first < kTile ? task.row : task.column) * kTile + first % kTile + lane();
-    if (index < a.n) start_small_copy(&shared.diagonal_entries[first + lane()], diagonal.address(index, index));
-  }
-#pragma unroll 1
-  for (int row = 0; row < kTileBlocks; row += 2, cursor.advance()) {
-    cursor.claim();
-#pragma unroll 1
-    for (int i = 0; i < 2; ++i) {
-      const int top = task.row * kTile + (row + i) * kBlock, blocks = task.is_diagonal() ? row + i + 1 : kTileBlocks;
-      start_copying_blocks(cursor.stage().entries[i], a, top, task.column * kTile, blocks);
-    }
-    cursor.send_with_small_copies();
-  }
-}
-
 // Sends a stage for every `step` slabs from `first` to `end`, each as soon as two rows of tiles have finished them.
 template <class Fill> void send_slabs(Cursor& cursor, const Counter& one, const Counter& other, int first, int end, int step, Fill fill) {
   for (int slab = first; slab < end;) {
@@ -55,10 +36,8 @@ inline void feed(const Graph& graph, Shared& shared) {
     if (lane() == 0) shared.tasks[round % 2] = task;
     arrive(kTaskBarrier, kTileBlocks + 1);
     if (!task.exists()) return;
-    send_entries(graph, shared, task, cursor);
     feed_task(graph, task, cursor);
-    // The next task is drawn so late that it does not wait long here, and so early that its entries arrive in time.
-    shared.written[0].await_end_of(round);
+    shared.written[kTileBlocks - 2].await_end_of(round);  // a task drawn earlier would wait here, while others are idle
   }
 }
 
@@ -68,6 +47,17 @@ inline void report_failure(const Graph& graph, Shared& shared, Task task) {
   if (task.row == 0) info = 0;
   if (shared.failure != kNoFailure && info == 0) info = shared.failure;
   shared.failure = kNoFailure;
+}
+
+// The zeros that mirror a tile, along whichever lines are contiguous.
+inline void clear_mirror_image(const Matrix& l, Task task) {
+  const bool by_rows = l.is_row_major();
+  const int first_line = (by_rows ? task.column : task.row) * kTile, start = (by_rows ? task.row : task.column) * kTile;
+#pragma unroll 1
+  for (int block = 0; block < kTileBlocks; ++block) {
+    if (task.is_diagonal()) clear_above(l, start, kTileBlocks, block);
+    else (by_rows ? l : l.transposed()).clear(first_line + block * kBlock, start, kTile);
+  }
 }
 
 // To raise a counter waits for all earlier writes, so slabs that were written meanwhile go together.
@@ -81,23 +71,15 @@ inline void announce_slabs(const Graph& graph, Shared& shared, Task task, int ro
   }
 }
 
-// The zeros that mirror a tile below the diagonal.
-inline void clear_mirror_image(const Graph& graph, Task task) {
-  const Matrix l = graph.problem.l.matrix(task.matrix, graph.problem.n);
-  const bool by_rows = l.is_row_major();
-  const int first_line = (by_rows ? task.column : task.row) * kTile, start = (by_rows ? task.row : task.column) * kTile;
-#pragma unroll 1
-  for (int line = 0; line < kTile; line += kBlock) (by_rows ? l : l.transposed()).clear(first_line + line, start, kTile);
-}
-
 inline void announce(const Graph& graph, Shared& shared) {
   for (int round = 0;; ++round) {
-    arrive_and_wait(kResultsBarrier, kTileBlocks + 1);
+    arrive_and_wait(kStartBarrier, kTileBlocks + 1);
     const Task task = uniform(shared.task(round));
     if (!task.exists()) return;
+    clear_mirror_image(graph.problem.l.matrix(task.matrix, graph.problem.n), task);
+    arrive_and_wait(kWakeBarrier, kTileBlocks + 1);
     if (lane() == 0) announce_slabs(graph, shared, task, round);
     __syncwarp();
-    if (!task.is_diagonal()) clear_mirror_image(graph, task);
   }
 }
 
@@ -106,7 +88,7 @@ inline void work(const Graph& graph, Shared& shared, int warp) {
   for (int round = 0;; ++round) {
     arrive_and_wait(kTaskBarrier, kTileBlocks + 1);
     const Task task = uniform(shared.task(round));
-    if (!task.exists()) return arrive(kResultsBarrier, kTileBlocks + 1);
+    if (!task.exists()) return arrive(kStartBarrier, kTileBlocks + 1);
     Worker(graph, shared, task, warp).run(cursor);
   }
 }
@@ -116,6 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) cholesky_ti
   const int warp = warp_in_block();
   if (threadIdx.x == 0) shared.prepare();
   __syncthreads();
+  await_earlier_work();
 
   if (warp < kTileBlocks) {
 #ifdef WGMMA_FORM

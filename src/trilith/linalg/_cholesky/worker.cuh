@@ -8,11 +8,11 @@ class Worker {
       : graph(graph), shared(shared), task(task), warp(warp), player{warp, kTileBlocks} {}
 
   void run(Cursor& cursor) const {
-    if (task.is_diagonal()) clear_above(destination().matrix, task.row * kTile, kTileBlocks, warp);
-    Strip strip = take_scaled(cursor);
+    Strip strip = load_scaled();
     const LowSquares low_squares = subtract_rows(strip, cursor, task.first_slab() / kStepSlabs, task.is_diagonal(), warp);
     put_in_tile(strip, low_squares);
-    arrive_and_wait(kResultsBarrier, kTileBlocks + 1);
+    arrive(kWakeBarrier, kTileBlocks + 1);
+    arrive_and_wait(kTileBarrier, kTileBlocks);
     if (task.is_diagonal()) factor();
     else solve(cursor);
   }
@@ -24,55 +24,51 @@ class Worker {
   const int warp;
   const Player player;
 
-  Strip take_scaled(Cursor& cursor) const {
-    const int n = graph.problem.n, first = (threadIdx.x < kTile ? task.row : task.column) * kTile;
-    cursor.await();
-    shared.scales[threadIdx.x] = scale_for(first + threadIdx.x % kTile < n ? shared.diagonal_entries[threadIdx.x] : 1);
-    arrive_and_wait(kStartBarrier, kTileBlocks);
+  Slot* tile_row(int row) const { return shared.tile + row * kTileBlocks; }
+  Slot* own_slots() const { return task.is_diagonal() ? row_of(shared.tile, warp) : tile_row(warp); }
+  int own_columns() const { return task.is_diagonal() ? warp + 1 : kTileBlocks; }
 
-    const auto pass_over = [&](int stages) {
-#pragma unroll 1
-      for (int i = 0; i < stages; ++i) cursor.await(), cursor.hand_back(), cursor.advance();
-    };
+  Strip load_scaled() const {
+    const int n = graph.problem.n, top = task.row * kTile + warp * kBlock;
+    const int index = (threadIdx.x < kTile ? task.row : task.column) * kTile + threadIdx.x % kTile;
+    const Real diagonal_entry = index < n ? *graph.diagonal.matrix(task.matrix, n).address(index, index) : 1;
+    start_copying_blocks(own_slots(), graph.problem.a.matrix(task.matrix, n), top, task.column * kTile, own_columns());
+    shared.scales[threadIdx.x] = scale_for(diagonal_entry);
+    await_small_copies();
+    arrive_and_wait(kStartBarrier, kTileBlocks + 1);
+
     Strip strip;
-    pass_over(warp / 2), cursor.await();
-    UNROLLED for (int column = 0; column < kTileBlocks; ++column) strip.blocks[column] = cursor.stage().entries[warp % 2][column].get();
-    pass_over(kTileBlocks / 2 - warp / 2);
-
-    const int rows = n - task.row * kTile - warp * kBlock;
     UNROLLED for (int column = 0; column < kTileBlocks; ++column) {
-      Block& block = strip.blocks[column];
-      if (rows < kBlock) block = padded(block, rows, task.is_diagonal() && column == warp);
-      block = scaled(block, shared.scales + warp * kBlock, shared.scales + kTile + column * kBlock);
+      Block block = own_slots()[min(column, own_columns() - 1)].get();
+      if (top + kBlock > n) block = padded(block, n - top, task.is_diagonal() && column == warp);
+      strip.blocks[column] = scaled(block, shared.scales + warp * kBlock, shared.scales + kTile + column * kBlock);
     }
     return strip;
   }
 
-  Slot* tile_row(int row) const { return task.is_diagonal() ? row_of(shared.tile, row) : shared.tile + row * kTileBlocks; }
-
   void put_in_tile(const Strip& strip, const LowSquares& low_squares) const {
-    UNROLLED for (int column = 0; column < kTileBlocks; ++column)
-      if (column <= warp || !task.is_diagonal()) tile_row(warp)[column].put(strip.blocks[column]);
-    if (task.is_diagonal()) low_squares.subtract_from(tile_row(warp)[warp]);
+    UNROLLED for (int column = 0; column < kTileBlocks; ++column) own_slots()[column].put(strip.blocks[column], column < own_columns());
+    if (task.is_diagonal()) low_squares.subtract_from(own_slots()[warp]);
   }
 
   Destination destination() const {
     const Matrix l = graph.problem.l.matrix(task.matrix, graph.problem.n);
-    return {l, task.row * kTile, task.column * kTile, shared.scales, shared.trays + warp};
+    return {l, task.row * kTile, task.column * kTile, shared.trays + warp};
   }
 
   // Each stage has one column's triangle, and then the diagonal tile's row for the next.
   void solve(Cursor& cursor) const {
     const Destination l = destination();
     const int first = 2 * player.pair(), block_row = first + lane() / kBlock;
+    const Real scale = shared.scales[first * kBlock + lane()];
     Slab* slabs = graph.row_slabs(task.matrix, task.row) + task.first_slab();
 #pragma unroll 1
     for (int column = 0; column < kTileBlocks; ++column, cursor.advance()) {
       const Slot* above = cursor.stage().diagonal;
       cursor.await();
       if (column % 2 != player.team()) {
-        if (column + 1 < kTileBlocks) update_column(player, {tile_row(first), tile_row(first + 1)}, above + 1, column + 1, false);
-        cursor.hand_back();
+        if (column + 1 < kTileBlocks) update_column<false>(player, {tile_row(first), tile_row(first + 1)}, above + 1, column + 1);
+        cursor.hand_back_at_once();
         continue;
       }
       Slot& slot = tile_row(block_row)[column];
@@ -82,16 +78,16 @@ class Worker {
       __syncwarp();
       store_packed(slot, packed);
       player.end_turn(column, kTileBlocks);
-      cursor.hand_back();
 
       store_packed(slabs[column].blocks[block_row], packed);
       arrive_as_warp(shared.written[column]);
-      l.store(row, first, 2, column);
+      cursor.hand_back_at_once();
+      l.store(row, first, 2, column, scale);
     }
   }
 
   void factor() const {
-    const Square square = {shared.tile, min(kTileBlocks, divide_up(graph.problem.n, kBlock) - task.first_slab()), shared.failure};
+    const Square square = {shared.tile, shared.scales, min(kTileBlocks, divide_up(graph.problem.n, kBlock) - task.first_slab()), shared.failure};
     Slot* shared_out = graph.diagonal_slots(task.matrix, task.row);
     square.factor_into(destination(), player, [&](int column, int number, const PackedRow& packed) {
       if (number >= 0) store_packed(shared_out[number], packed);

@@ -1,0 +1,23 @@
+"""The counters through which the thread blocks of one launch share out tasks and wait for each other."""
+
+import math
+
+import torch
+
+from trilith._runtime.arguments import Pointer
+from trilith._runtime.device import DeviceInfo
+from trilith._runtime.kernel import Kernel, Launch, struct_of
+
+COUNTERS = Pointer("counters", torch.int32)
+"""A region of the workspace."""
+
+COUNTER_WORDS = 32
+"""From one counter to the next: a cache line."""
+
+_THREADS = 256
+
+
+def clearing_launch(count: int, device: DeviceInfo) -> Launch:
+    """What must run just before a kernel that uses so many."""
+    kernel = Kernel("_tiles/clear_counters.cu", "clear_counters", (("REAL_BITS", 32),), device.has_tma)
+    return Launch(kernel, math.ceil(count / _THREADS), _THREADS, 0, struct_of([], COUNTERS, count))
