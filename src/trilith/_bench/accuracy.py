@@ -1,6 +1,7 @@
 """How good a result is, measured in float64 and a piece at a time, so that any size can be checked."""
 
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -13,14 +14,14 @@ _EXACT_BITS = 25  # products of two numbers this long, and sums no larger than t
 
 def backward_errors(a: Tensor, factor: Tensor, *, upper: bool = False) -> Tensor:
     """norm(L L^T - A) / norm(A) in the Frobenius norm, for each matrix. Only one triangle of `a` is read."""
-    *batch, n, _ = a.shape
-    if a.numel() == 0:
-        return a.new_zeros(batch, dtype=torch.float64)
-    a, factor = ((matrices.mT if upper else matrices).reshape(-1, n, n) for matrices in (a, factor))
-    panel_elements = max(_MIN_PANEL_ELEMENTS, a.numel() // _PANELS)
-    together, height = max(1, panel_elements // n**2), math.ceil(panel_elements / n)
-    parts = zip(a.split(together), factor.split(together), strict=True)
-    return torch.cat([_backward_errors(*part, height) for part in parts]).view(batch)
+    residual, norm = _row_sums(a.mT, factor.mT, torch.square) if upper else _row_sums(a, factor, torch.square)
+    return (residual.sum(-1) / norm.sum(-1)).sqrt() if a.numel() else residual.sum(-1)
+
+
+def residual_ratios(a: Tensor, factor: Tensor) -> Tensor:
+    """The same in the 1-norm, in units of n eps. GPU MODE's leaderboard allows 20."""
+    residual, norm = _row_sums(a, factor, torch.abs)
+    return residual.amax(-1) / norm.amax(-1) / (a.shape[-1] * torch.finfo(a.dtype).eps)
 
 
 def relative_error(result: Tensor, exact: Tensor) -> float:
@@ -35,12 +36,27 @@ def product_error(a: Tensor, b: Tensor, result: Tensor) -> float:
     return float(_exact_residual(part, a[..., rows, :].double(), b.mT.double()).norm() / part.norm())
 
 
-def _backward_errors(a: Tensor, lower: Tensor, height: int) -> Tensor:
+def _row_sums(a: Tensor, lower: Tensor, size_of: Callable[[Tensor], Tensor]) -> Tensor:
+    """For L L^T - A and for A, both scaled alike: the sizes of the entries, summed along each row."""
     n = a.shape[-1]
+    sums = a.new_zeros(2, *a.shape[:-1], dtype=torch.float64)
+    if a.numel():
+        panel_elements = max(_MIN_PANEL_ELEMENTS, a.numel() // _PANELS)
+        together, height = max(1, panel_elements // n**2), math.ceil(panel_elements / n)
+        matrices = (each.reshape(-1, n, n).split(together) for each in (a, lower))
+        for part, *operands in zip(sums.view(2, -1, n).split(together, 1), *matrices, strict=True):
+            for top, left, blocks in _lower_blocks(operands[0], operands[1], height):
+                sizes = size_of(blocks)
+                part[..., top : top + height] += sizes.tril(top - left).sum(-1)
+                part[..., left : left + height] += sizes.tril(top - left - 1).sum(-2)  # the mirror image
+    return sums
+
+
+def _lower_blocks(a: Tensor, lower: Tensor, height: int) -> Iterator[tuple[int, int, Tensor]]:
+    """Each square block's top and left, and the residual's block stacked on A's."""
     # A power of two that keeps squares of entries in range.
     scale = _power_of_two_above(a.diagonal(dim1=1, dim2=2).amax(1).double().rsqrt())[:, None, None]
-    squared_residual, squared_norm = a.new_zeros(2, len(a), dtype=torch.float64)
-    for top in range(0, n, height):
+    for top in range(0, a.shape[-1], height):
         for left in range(0, top + 1, height):
             rows, columns, depth = slice(top, top + height), slice(left, left + height), slice(left + height)
             block = a[:, rows, columns] * scale * scale
@@ -49,9 +65,7 @@ def _backward_errors(a: Tensor, lower: Tensor, height: int) -> Tensor:
                 residual = _exact_residual(block, *panels)
             else:
                 residual = block - panels[0] @ panels[1].mT
-            squared_residual += _symmetric_squares(residual, top - left)
-            squared_norm += _symmetric_squares(block, top - left)
-    return torch.sqrt(squared_residual / squared_norm)
+            yield top, left, torch.stack([residual, block])
 
 
 def _exact_residual(block: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -69,8 +83,3 @@ def _head(rows: Tensor) -> Tensor:
 def _power_of_two_above(values: Tensor) -> Tensor:
     positive = values.clamp(min=2.0**-600)
     return positive / positive.frexp().mantissa
-
-
-def _symmetric_squares(block: Tensor, diagonal: int) -> Tensor:
-    """A block's share of a symmetric matrix's squared norm: what is below the diagonal counts twice."""
-    return block.tril(diagonal).square().sum((1, 2)) + block.tril(diagonal - 1).square().sum((1, 2))

@@ -1,33 +1,45 @@
-"""Batched Cholesky beside `torch.linalg.cholesky_ex`, on the 15 shapes of GPU MODE's leaderboard."""
+"""Batched Cholesky beside `torch.linalg.cholesky_ex`: GPU MODE's 15 leaderboard shapes, and a ladder of others."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from trilith._bench.accuracy import backward_errors
+from trilith._bench.accuracy import backward_errors, residual_ratios
 from trilith._bench.suite import OURS, Shape, Suite, Workload
 from trilith._bench.timing import inputs_to_rotate
 from trilith.linalg import cholesky_ex
 
-_SHAPES = (
+_LEADERBOARD = (
     *((4096, 32), (1024, 64), (256, 128), (64, 256), (16, 512), (640, 512), (4, 1024), (60, 1024)),
     *((2, 2048), (8, 2048), (1, 4096), (2, 4096), (1, 8192), (1, 16384), (1, 32768)),
 )
+
+# Each order comes alone, as ten, and as many as make 128 MiB in FP32, leaving out what is larger than 1 GiB or no more.
+_LADDER = (4, 11, 27, 70, 150, 333, 750, 1500, 3001, 7000, 20000)
+_FEW, _FULL_ENTRIES, _MAX_ENTRIES = 10, 1 << 25, 1 << 28
+
 # PyTorch has another route for a single matrix, which can win for a few large ones.
 _MAX_LOOPED_BATCH = 64
 
+Factor = Callable[[Tensor], Tensor | list[Tensor]]
+Errors = Callable[[Tensor, Tensor], Tensor]
 
-def _workload(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
+
+def _batches_of(n: int) -> list[int]:
+    few = [_FEW] if _FEW * n**2 <= _MAX_ENTRIES else []
+    full = [_FULL_ENTRIES // n**2] if _FULL_ENTRIES // n**2 > _FEW else []
+    return [1, *few, *full]
+
+
+def _workload(ours: Factor, errors: Errors, shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
     batch, n = shape
-    calls: dict[str, Callable[[Tensor], Tensor | list[Tensor]]] = {
-        OURS: lambda a: cholesky_ex(a).L,
-        "torch": lambda a: torch.linalg.cholesky_ex(a).L,
-    }
+    calls: dict[str, Factor] = {OURS: ours, "torch": lambda a: torch.linalg.cholesky_ex(a).L}
     if 1 < batch <= _MAX_LOOPED_BATCH:
         calls["torch loop"] = lambda a: [torch.linalg.cholesky_ex(matrix).L for matrix in a]
-    count = inputs_to_rotate(batch * n * n * dtype.itemsize)
-    return Workload(inputs=[_damped_gram(batch, n, dtype, device) for _ in range(count)], calls=calls, error=_error)
+    inputs = [_damped_gram(batch, n, dtype, device) for _ in range(inputs_to_rotate(batch * n * n * dtype.itemsize))]
+    return Workload(inputs=inputs, calls=calls, error=partial(_worst, errors))
 
 
 def _damped_gram(batch: int, n: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -37,18 +49,35 @@ def _damped_gram(batch: int, n: int, dtype: torch.dtype, device: torch.device) -
     return gram
 
 
-def _error(a: Tensor, factors: Tensor | list[Tensor]) -> float:
-    return backward_errors(a, torch.stack(factors) if isinstance(factors, list) else factors).max().item()
+def _worst(errors: Errors, a: Tensor, factors: Tensor | list[Tensor]) -> float:
+    return errors(a, torch.stack(factors) if isinstance(factors, list) else factors).max().item()
 
 
-CHOLESKY = Suite(
+_CHOLESKY = Suite(
     name="cholesky",
     dimensions=("batch", "n"),
-    shapes=_SHAPES,
+    shapes=_LEADERBOARD,
     cpu_shapes=((256, 32), (16, 128), (1, 512)),
     dtypes=(torch.float32, torch.float64),
     rivals=("torch", "torch loop"),
     error_name="backward error",
     elements=lambda shape: 2 * shape[0] * shape[1] ** 2,
-    workload=_workload,
+    workload=partial(_workload, lambda a: cholesky_ex(a).L, backward_errors),
+)
+
+CHOLESKY_SUITES = (
+    _CHOLESKY,
+    _CHOLESKY._replace(
+        name="cholesky-general",
+        shapes=tuple((batch, n) for n in _LADDER for batch in _batches_of(n)),
+        cpu_shapes=((1, 11), (10, 150)),
+        dtypes=(torch.float32,),
+    ),
+    _CHOLESKY._replace(
+        name="cholesky-fast",
+        cpu_shapes=((1, 512),),
+        dtypes=(torch.float32,),
+        error_name="residual in units of n eps (1-norm)",
+        workload=partial(_workload, lambda a: cholesky_ex(a, precision="fast").L, residual_ratios),
+    ),
 )

@@ -55,7 +55,8 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
 
 
 def _suites_named(name: str | None) -> list[Suite]:
-    suites = [suite for suite in SUITES if name in (None, suite.name, suite.name.partition("-")[0])]
+    family = [suite for suite in SUITES if name in (None, suite.name.partition("-")[0])]
+    suites = [suite for suite in SUITES if suite.name == name] or family
     if not suites:
         raise CommandError(f"there is no suite {name!r}; choose among {', '.join(suite.name for suite in SUITES)}")
     return suites

@@ -64,6 +64,11 @@ _TYPICAL_CARDS = (
 ARCHITECTURES = {card.architecture: card for card in _TYPICAL_CARDS}
 
 
+def starts_kernels_early(device: DeviceInfo) -> bool:
+    """Whether a kernel can be launched while the one before it still runs."""
+    return device.capability >= (9, 0)
+
+
 def device_info(device: Device = None) -> DeviceInfo:
     """Describe a GPU: the current one, a torch device or index, or an architecture such as "sm_80".
 

@@ -28,20 +28,13 @@ inline Line load_line(const Real* entry, Index stride, int first, int end) {
   return line;
 }
 
-// This lane's row, up to the diagonal. What follows is undefined.
+// This lane's row of the lower triangle. Every other entry is zero.
 inline Line load_row(const Matrix& a, bool exists, Scratch& scratch) {
-  const int own = own_line(), length = exists && own < a.n ? own + 1 : 0;
-  Line line = {};
-  if (kWidth >= kWordEntries && a.has_rows_of_words()) {
-    UNROLLED for (int k = 0; k + kWordEntries <= kWidth; k += kWordEntries)
-      if (k < length) reinterpret_cast<Word&>(line.at[k]) = *reinterpret_cast<const Word*>(a.address(own, 0) + k);
-  } else if (a.is_row_major()) {
-    // Neighbouring lanes should touch neighbouring addresses, so here they take a column each.
-    line = load_line(a.address(0, own), a.row_stride, own, exists ? a.n : 0);
-    transpose(line, scratch);
-  } else {
-    line = load_line(a.address(own, 0), a.column_stride, 0, length);
-  }
+  const int own = own_line(), n = exists ? a.n : 0;
+  if (!a.is_row_major()) return load_line(a.address(own, 0), a.column_stride, 0, own < n ? own + 1 : 0);
+  // Neighbouring lanes should touch neighbouring addresses, so here they take a column each.
+  Line line = load_line(a.address(0, own), a.row_stride, own, n);
+  transpose(line, scratch);
   return line;
 }
 

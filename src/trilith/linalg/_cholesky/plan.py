@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trilith._runtime.device import DeviceInfo
+from trilith._runtime.device import DeviceInfo, starts_kernels_early
 from trilith._runtime.errors import UnsupportedDeviceError
 from trilith._runtime.kernel import Kernel, Launch
 from trilith._runtime.operands import Precision
@@ -12,14 +12,24 @@ from trilith._runtime.wgmma import wgmma_defines
 from trilith._tiles import BLOCK, WARP
 
 _IN_WARP_THREADS = 128
-_IN_BLOCK_MAX_WARPS = 16
-_SMALL_FIELDS_BYTES = 128  # the few integers at the end of a kernel's shared memory
+
+_IN_BLOCK_WARPS = 16  # so many can have all the registers that they want
+_IN_BLOCK_MAX_WARPS = 20
+_IN_BLOCK_FIELDS_BYTES = 128
+_MIN_ORDER_TO_SPREAD = 225  # from here a matrix gains from further SMs, if they are idle
 
 _NARROW, _WIDE = 64, 128
 _HELPER_WARPS, _WARPGROUP = 2, 4
-_MAX_STAGES = 10
+_MIN_STAGES, _MAX_STAGES = 3, 10
 _GRAPH_FIELDS_BYTES = 512  # barriers and tasks
-_RESERVED_BYTES = 1024  # what the driver takes of shared memory for each further block
+_RESERVED_BYTES = 1024  # the shared memory that the driver takes for each thread block
+
+# A group of matrices has enough rows to fill the GPU, and few enough that its packed tiles are reused from L2.
+_GROUP_ROWS = 32768
+
+# Costs of narrow tiles, as measured on an H100, in units of one product of two tiles.
+_TASK_COST = 8
+_CHAIN_COST_PER_COLUMN = 11
 
 
 @dataclass(frozen=True)
@@ -50,7 +60,7 @@ def plan_cholesky(batch: int, n: int, element_bytes: int, device: DeviceInfo, pr
         raise UnsupportedDeviceError(f"Cholesky needs sm_80 or later, but {device.name} is {device.architecture}")
     if n <= WARP:
         return _in_warp(batch, n, element_bytes, device)
-    gains_from_idle_sms = n > 3 * _NARROW and 2 * batch <= device.sm_count
+    gains_from_idle_sms = n >= _MIN_ORDER_TO_SPREAD and 2 * batch <= device.sm_count
     if n <= _IN_BLOCK_MAX_WARPS * BLOCK and not gains_from_idle_sms:
         in_block = _in_block(batch, n, element_bytes, device)
         if in_block.launch.shared_bytes <= device.shared_memory:
@@ -63,54 +73,74 @@ def _in_warp(batch: int, n: int, element_bytes: int, device: DeviceInfo) -> Plan
     width = max(2, 1 << (n - 1).bit_length())
     matrices = _IN_WARP_THREADS // width
     scratch_bytes = (2 * width + width * (width + 1)) * element_bytes
-    kernel = _kernel("in_warp", element_bytes, device.has_tma, WIDTH=width)
+    kernel = _kernel("in_warp", element_bytes, device, WIDTH=width)
     return Plan(Launch(kernel, _divide_up(batch, matrices), _IN_WARP_THREADS, matrices * scratch_bytes))
 
 
 def _in_block(batch: int, n: int, element_bytes: int, device: DeviceInfo) -> Plan:
     side = _divide_up(n, BLOCK)
     warps = side + side % 2
-    slots, scales = warps + _triangular(side), max(warps, 16) * BLOCK
-    shared_bytes = (slots * BLOCK**2 + scales) * element_bytes + _SMALL_FIELDS_BYTES
+    max_warps = _IN_BLOCK_WARPS if warps <= _IN_BLOCK_WARPS else _IN_BLOCK_MAX_WARPS
+    shared_bytes = ((warps + _triangular(side)) * BLOCK + max_warps) * BLOCK * element_bytes + _IN_BLOCK_FIELDS_BYTES
     # With half the registers a warp is slower, but twice as many fit. FP64 cannot spare them.
-    crowded = element_bytes == 4 and batch * warps > _IN_BLOCK_MAX_WARPS * device.sm_count
-    kernel = _kernel("in_block", element_bytes, device.has_tma, MAX_WARPS=max(warps, 16), BLOCKS_PER_SM=2 if crowded and warps <= 12 else 1)
+    is_crowded = batch * warps > _IN_BLOCK_WARPS * device.sm_count and shared_bytes <= _share_of(device, 2)
+    blocks_per_sm = 2 if is_crowded and element_bytes == 4 else 1
+    kernel = _kernel("in_block", element_bytes, device, MAX_WARPS=max_warps, BLOCKS_PER_SM=blocks_per_sm)
     return Plan(Launch(kernel, batch, warps * WARP, shared_bytes))
 
 
 def _choose_graph(batch: int, n: int, element_bytes: int, device: DeviceInfo) -> Graph:
-    is_wide = device.has_wgmma and element_bytes == 4
-    return Graph(_WIDE if is_wide else _NARROW, 1 if is_wide or (element_bytes == 8 and device.shared_memory < 200_000) else 2, min(batch, 64), 1 if n < 6000 else 4)
+    group = _divide_up(batch, min(batch, max(1, round(batch * n / _GROUP_ROWS))))
+    # Halfway through, each column of tiles reads a quarter of the matrix.
+    times_l2 = group * n**2 / 4 * element_bytes / device.l2_cache
+    panel = 1 if times_l2 <= 1 else 2 if times_l2 <= 4 else 4
+    if device.has_wgmma and element_bytes == 4:
+        return Graph(_WIDE, 1, group, panel)
+    two_fit = _stages(_NARROW, element_bytes, _share_of(device, 2)) >= _MIN_STAGES
+    return Graph(_NARROW, 2 if two_fit and not _chain_is_the_limit(batch, n, device) else 1, group, panel)
+
+
+def _chain_is_the_limit(batch: int, n: int, device: DeviceInfo) -> bool:
+    """Thread blocks that share an SM hide each other's waits, but slow the chain of diagonal tiles."""
+    side = _divide_up(n, _NARROW)
+    tasks, products = side**2 / 2, side**3 / 6
+    return batch * (tasks * _TASK_COST + products) / device.sm_count <= side * _CHAIN_COST_PER_COLUMN
 
 
 def _tile_graph(graph: Graph, batch: int, n: int, element_bytes: int, device: DeviceInfo, is_fast: bool) -> Plan:
-    side, workers = _divide_up(n, graph.tile), graph.tile // BLOCK
+    side, is_wide = _divide_up(n, graph.tile), graph.tile == _WIDE
     tasks = batch * _triangular(side)
-    warps = workers + (_WARPGROUP if graph.tile == _WIDE else _HELPER_WARPS)
-
-    stage_bytes = 2 * graph.tile * BLOCK * element_bytes
-    other_bytes = (workers * (workers + 1) * BLOCK**2 + 2 * graph.tile) * element_bytes + _GRAPH_FIELDS_BYTES
-    share = (device.shared_memory + _RESERVED_BYTES) // graph.blocks_per_sm - _RESERVED_BYTES
-    stages = min(_MAX_STAGES, (share - other_bytes) // stage_bytes)
+    threads = (graph.tile // BLOCK + (_WARPGROUP if is_wide else _HELPER_WARPS)) * WARP
+    shared_bytes = _share_of(device, graph.blocks_per_sm)  # all of it, which keeps further blocks off the SM
     kernel = _kernel(
         "tile_graph",
         element_bytes,
-        device.has_tma,
-        TILE_BLOCKS=workers,
-        STAGES=stages,
+        device,
+        TILE_BLOCKS=graph.tile // BLOCK,
+        STAGES=_stages(graph.tile, element_bytes, shared_bytes),
         FAST=int(is_fast),
-        THREADS=warps * WARP,
+        THREADS=threads,
         BLOCKS_PER_SM=graph.blocks_per_sm,
-        **(wgmma_defines(_WIDE, torch.float16, torch.float16) if graph.tile == _WIDE else {}),
+        **(wgmma_defines(_WIDE, torch.float16, torch.float16) if is_wide else {}),
     )
-    # A block asks for its whole share, which keeps further ones off its SM.
-    launch = Launch(kernel, min(tasks, graph.blocks_per_sm * device.sm_count), warps * WARP, share)
-    return Plan(launch, graph, tasks * graph.tile**2 * element_bytes, 1 + batch * side)
+    launch = Launch(kernel, min(tasks, graph.blocks_per_sm * device.sm_count), threads, shared_bytes)
+    return Plan(launch, graph, packed_bytes=tasks * graph.tile**2 * element_bytes, counters=1 + batch * side)
 
 
-def _kernel(name: str, element_bytes: int, starts_early: bool, **defines: int | str) -> Kernel:
+def _stages(tile: int, element_bytes: int, shared_bytes: int) -> int:
+    """The ring gets what the tile, its trays and its scales leave."""
+    others = tile * (tile + BLOCK + 2) * element_bytes + _GRAPH_FIELDS_BYTES
+    return min(_MAX_STAGES, (shared_bytes - others) // (2 * tile * BLOCK * element_bytes))
+
+
+def _share_of(device: DeviceInfo, blocks_per_sm: int) -> int:
+    return (device.shared_memory + _RESERVED_BYTES) // blocks_per_sm - _RESERVED_BYTES
+
+
+def _kernel(name: str, element_bytes: int, device: DeviceInfo, **defines: int | str) -> Kernel:
     all_defines = {"REAL_BITS": 8 * element_bytes, **defines}
-    return Kernel(f"linalg/_cholesky/{name}.cu", f"cholesky_{name}", tuple(all_defines.items()), starts_early)
+    path, entry = f"linalg/_cholesky/{name}.cu", f"cholesky_{name}"
+    return Kernel(path, entry, tuple(all_defines.items()), waits_for_earlier_work=starts_kernels_early(device))
 
 
 def _triangular(side: int) -> int:
