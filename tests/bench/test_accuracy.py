@@ -25,3 +25,12 @@ def test_backward_errors_match_exact_arithmetic(monkeypatch, dtype, panel_elemen
     a += torch.full_like(a, torch.nan).triu(1)
     assert accuracy.backward_errors(a, factor).tolist() == expected
     assert accuracy.backward_errors(a.mT, factor.mT, upper=True).tolist() == expected
+
+
+@pytest.mark.parametrize("panel_elements", [100, 10_000])
+def test_residual_ratios_match_their_definition(monkeypatch, panel_elements):
+    monkeypatch.setattr(accuracy, "_MIN_PANEL_ELEMENTS", panel_elements)
+    a = damped_gram(3, n=17).float()
+    factor = torch.linalg.cholesky(a).half().float()
+    residual, norm = (torch.linalg.matrix_norm(x, 1) for x in (factor.double() @ factor.mT.double() - a, a.double()))
+    torch.testing.assert_close(accuracy.residual_ratios(a, factor), residual / norm / (17 * 2.0**-23))

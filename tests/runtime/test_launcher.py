@@ -4,6 +4,9 @@ from support.processes import output_of, start_python
 
 import trilith
 from trilith._runtime import compiler, launcher
+from trilith._runtime.arguments import Pointer
+from trilith._runtime.kernel import struct_of
+from trilith._runtime.sequence import Launches
 from trilith.linalg._cholesky.plan import plan_cholesky
 
 IMPORT_AND_RUN = """
@@ -32,6 +35,7 @@ def test_a_kernel_is_loaded_once_and_again_after_shutdown(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_refused_launch_is_an_error():
-    launch = plan_cholesky(1, 3, 4, trilith.device_info()).launch._replace(threads=4096)
+    words = struct_of([], Pointer("a", torch.float32), *[0] * 10)
+    launch = plan_cholesky(1, 3, 4, trilith.device_info()).launch._replace(threads=4096, words=words)
     with pytest.raises(trilith.LaunchError, match="refused cholesky_in_warp on cuda:0: CUDA_ERROR_INVALID_VALUE"):
-        launcher.current.launch(launch, 0, [0] * 11)
+        launcher.current.run(Launches([launch]), 0, {"a": 0})

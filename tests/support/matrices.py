@@ -3,7 +3,7 @@
 import torch
 
 # For a batch of two or more: an order for each kernel, and none a multiple of its block.
-ORDERS = {"in_warp": 13, "in_block": 70, "tile_graph": 270}
+ORDERS = {"in_warp": 13, "in_block": 70, "tile_graph": 310}
 
 
 def damped_gram(*batch, n, rank=None, damping=0.01):

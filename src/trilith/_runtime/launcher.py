@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trilith._runtime.allocation import allocate
+from trilith._runtime.allocation import allocator_for
 from trilith._runtime.device import DeviceInfo, describe_gpu
 from trilith._runtime.kernel import Kernel
 from trilith._runtime.sequence import WORKSPACE, Launches
@@ -38,7 +38,7 @@ class Launcher:
         """Queue a call's kernels on the device's current stream, with its addresses and numbers by name."""
         if launches.workspace_words:
             # PyTorch may reuse it once it is dropped, but only for later work on this stream.
-            workspace = allocate((launches.workspace_words,), (1,), torch.int32, device)
+            workspace = allocator_for(device)((launches.workspace_words,), (1,), torch.int32)
             values[WORKSPACE] = workspace.data_ptr()
         self._queue(launches, device, launches.pick(values))
 

@@ -124,15 +124,20 @@ def _wants_derivative(tensor: Tensor) -> bool:
     return followed_forward or (tensor.requires_grad and torch.is_grad_enabled())
 
 
-def is_plain_call(*arguments: Any) -> bool:
-    """Whether the tensors are just memory and nothing watches the call, so that the dispatcher can be skipped."""
-    if (
+def is_watched() -> bool:
+    """Whether a compiler, a transform, a mode or a tracer wants to see the calls that are made now."""
+    return bool(
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
+        or torch._C._is_tracing()
         or forward_ad._current_level >= 0
-    ):
+    )
+
+
+def is_plain_call(*arguments: Any) -> bool:
+    """Whether the tensors are just memory and nothing watches the call, so that the dispatcher can be skipped."""
+    if is_watched():
         return False
     for argument in arguments:
         if type(argument) in _PLAIN_TYPES:

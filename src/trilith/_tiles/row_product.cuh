@@ -21,9 +21,11 @@ struct LowSquares {
   }
 };
 
-#ifdef WGMMA_FORM
+#if TILE_BLOCKS == 8
 #include "_runtime/hopper.cuh"
+#endif
 
+#if TILE_BLOCKS == 8 && REAL_BITS == 32
 constexpr int kFirstWarpgroupBarrier = 14;  // and the next, the last there is
 
 // A warp's share of the product. On the diagonal a stage has only the left row.

@@ -9,12 +9,16 @@ inline void start_copying_blocks(Slot* slots, const Matrix& matrix, int top, int
   });
 }
 
-// A block that has arrived. Past the matrix's last `rows` it is the identity's.
-inline Block padded(Block block, int rows, bool is_on_diagonal) {
-  for_each_entry([&](int r, int c) {
-    if (patch_row(r) >= rows) block.at[r][c] = is_on_diagonal && on_diagonal(r, c);
-  });
-  return block;
+// Scales a row of blocks that has arrived. Past the matrix's last `rows` it is the identity's, where it ends on the diagonal.
+inline void scale_blocks(Slot* slots, int blocks, int rows, bool ends_on_diagonal, const Real* row_scales, const Real* column_scales) {
+#pragma unroll 4
+  for (int column = 0; column < blocks; ++column) {
+    Block block = slots[column].get();
+    for_each_entry([&](int r, int c) {
+      if (patch_row(r) >= rows) block.at[r][c] = ends_on_diagonal && column == blocks - 1 && on_diagonal(r, c);
+    });
+    slots[column].put(scaled(block, row_scales, column_scales + column * kBlock));
+  }
 }
 
 // A solver's way to the tile of the result that starts at (top, left).

@@ -17,7 +17,9 @@ REAL = {
 }
 
 
-@pytest.mark.parametrize("n", [1, 2, 3, 4, 5, 8, 9, 16, 17, 31, 32, 33, 48, 63, 64, 65, 100, 129, 193, 256, 257, 321])
+@pytest.mark.parametrize(
+    "n", [1, 2, 3, 4, 5, 8, 9, 16, 17, 31, 32, 33, 48, 63, 64, 65, 100, 129, 193, 225, 256, 257, 304, 305, 385]
+)
 def test_orders_on_both_sides_of_every_boundary(device, dtype, n):
     a = damped_gram(3 if n < 100 else 2, n=n).to(device, dtype)
     assert_meets_contract(a, trilith.cholesky(a))
@@ -29,7 +31,7 @@ def test_a_lone_matrix(device, dtype, n):
     assert_meets_contract(a, trilith.cholesky(a))
 
 
-@pytest.mark.parametrize("n", [30, 120, 260, pytest.param(1000, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("n", [30, 120, 310, pytest.param(1000, marks=pytest.mark.gpu)])
 def test_hard_matrices_mixed_in_one_batch(device, dtype, n):
     if n > EMULATED_ORDER and device.type == "cpu":
         pytest.skip("too large for the emulator")
@@ -57,7 +59,7 @@ def test_gpt2_hessian(request, dtype):
     assert_meets_contract(a, trilith.cholesky(a))
 
 
-@pytest.mark.parametrize("n", [32, 256, 300])
+@pytest.mark.parametrize("n", [32, 256, 320])
 def test_breaks_down_no_more_often_than_the_vendor(device, n):
     repeats = 1 if device.type == "cpu" else 20
     a = torch.stack([sorted_rbf(n, noise) for noise in (1e-4, 3e-5, 1e-5, 3e-6) * repeats]).to(device, torch.float32)

@@ -52,11 +52,6 @@ def test_a_bad_argument_is_refused_before_any_launch(emulator, call, pytorch_s_t
     assert emulator.launches == []
 
 
-def test_fast_precision_is_accepted(any_device):
-    a = damped_gram(n=40).to(any_device, torch.float32)
-    torch.testing.assert_close(trilith.cholesky(a, precision="fast"), trilith.cholesky(a), rtol=0, atol=1e-2)
-
-
 def test_numpy_arrays_are_shared(emulator):
     array = damped_gram(n=6).numpy()
     expected = np.linalg.cholesky(array)

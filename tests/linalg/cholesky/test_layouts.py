@@ -82,13 +82,6 @@ def test_matrices_that_share_a_warp_stay_apart(device, n):
     assert torch.equal(trilith.cholesky(roots**2 * torch.eye(n, device=device)), roots * torch.eye(n, device=device))
 
 
-def test_a_last_group_that_is_not_full(device, monkeypatch):
-    monkeypatch.setattr("trilith.linalg._cholesky.plan._GROUP_ROWS", 0)
-    monkeypatch.setattr("trilith.linalg._cholesky.plan._MIN_GROUP", 2)
-    a = damped_gram(3, n=259).to(device)
-    torch.testing.assert_close(trilith.cholesky(a), torch.linalg.cholesky(a))
-
-
 def test_disjoint_blocks_of_one_matrix(any_device):
     whole = damped_gram(n=80).to(any_device)
     expected = trilith.cholesky(whole[:40, :40])

@@ -17,9 +17,10 @@ RAGGED_SIZES = """
 import sys, torch, trilith
 for dtype in (torch.float32, torch.float64):
     for batch, n in [(3, 1), (67, 2), (5, 3), (9, 7), (int(sys.argv[1]), 10), (5, 31), (3, 33), (2, 100), (720, 37),
-                     (67, 199), (1, 255), (2, 257), (3, 452), (30, 321)]:
+                     (67, 199), (1, 255), (2, 257), (67, 301), (3, 452), (30, 321), (41, 379)]:
         a = (torch.eye(n, dtype=dtype) + 0.5).repeat(batch, 1, 1).cuda()
         trilith.cholesky(a)
+        trilith.cholesky(a, precision="fast")
         trilith.cholesky(a, upper=True, out=a)
 """
 
@@ -52,6 +53,16 @@ def test_more_elements_than_32_bits_can_count(batch, n):
 def test_sizes_that_fill_the_gpu(dtype, batch, n):
     a = damped_gram(n=n, rank=min(n, 1000)).cuda() * (1 + torch.rand(batch, 1, 1, device="cuda"))
     assert_meets_contract(a.to(dtype), trilith.cholesky(a.to(dtype)))
+
+
+@pytest.mark.parametrize("device", ["gpu", "gpu-as-sm86"], indirect=True)
+@pytest.mark.parametrize(("batch", "n"), [(60, 1024), (300, 400)])
+def test_the_same_bits_while_memory_is_busy(device, dtype, batch, n):
+    """Only then can a copy into the ring overtake a load from it."""
+    a = damped_gram(n=n).to(device, dtype).repeat(batch, 1, 1)
+    for _ in range(10):
+        factors = trilith.cholesky(a)
+        assert (factors == factors[0]).all()
 
 
 @pytest.mark.parametrize("n", ORDERS.values())

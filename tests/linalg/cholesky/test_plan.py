@@ -1,5 +1,6 @@
 import itertools
 import re
+from dataclasses import replace
 
 import pytest
 from cuda.bindings import nvrtc
@@ -10,11 +11,11 @@ from trilith._runtime.compiler import image_of, target_for
 from trilith.linalg._cholesky.plan import plan_cholesky
 
 ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_110", "sm_120"]
-CASES = list(itertools.product([1, 7, 100, 5000], [*range(1, 300), 1000, 46_400], [4, 8]))
+CASES = list(itertools.product([1, 7, 100, 5000], [*range(1, 330), 1000, 46_400], [4, 8]))
 
 
-def plans_for(architecture):
-    return [plan_cholesky(*case, trilith.device_info(architecture)) for case in CASES]
+def plans_for(architecture, precision="full"):
+    return [plan_cholesky(*case, trilith.device_info(architecture), precision) for case in CASES]
 
 
 def ptx_of(kernel, architecture):
@@ -30,16 +31,17 @@ def ptx_of(kernel, architecture):
 def test_plans_fit_the_device_and_the_promised_workspace(architecture):
     for (batch, n, element_bytes), plan in zip(CASES, plans_for(architecture), strict=True):
         assert plan.launch.shared_bytes <= trilith.device_info(architecture).shared_memory
-        if workspace := plan.workspace:
-            padded_input = batch * (-(-n // 64) * 64) ** 2 * element_bytes
-            assert workspace.packed_elements * element_bytes + 4 * workspace.counter_ints <= 0.7 * padded_input
+        if plan.graph:
+            tile = plan.graph.tile
+            padded_input = batch * (-(-n // tile) * tile) ** 2 * element_bytes
+            assert plan.packed_bytes + 128 * plan.counters <= 0.76 * padded_input
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_planned_kernel_compiles(architecture):
     target = target_for(trilith.device_info(architecture).capability)
     assert target.startswith(architecture)
-    for kernel in {plan.launch.kernel for plan in plans_for(architecture)}:
+    for kernel in {plan.launch.kernel for plan in plans_for(architecture) + plans_for(architecture, "fast")}:
         image = image_of(kernel, target)
         assert image.startswith(b"\x7fELF")
         assert kernel.entry.encode() in image
@@ -56,13 +58,28 @@ def test_every_planned_kernel_compiles(architecture):
 )
 def test_products_are_on_tensor_cores(n, architecture, element_bytes, instruction):
     kernel = plan_cholesky(2, n, element_bytes, trilith.device_info(f"sm_{architecture}")).launch.kernel
-    ptx = ptx_of(kernel, architecture)
+    ptx = ptx_of(kernel, architecture.replace("90", "90a"))
     assert set(re.findall(r"mma\.sync\.aligned\.(\S+)", ptx)) == {instruction}
 
 
 @pytest.mark.parametrize(("name", "n"), ORDERS.items())
 def test_the_suite_s_orders_reach_every_kernel(name, n):
-    assert plan_cholesky(2, n, 4, trilith.device_info("sm_90")).launch.kernel.entry == f"cholesky_{name}"
+    for sm_count in (2, 132):
+        device = replace(trilith.device_info("sm_90"), sm_count=sm_count)
+        assert plan_cholesky(2, n, 4, device).launch.kernel.entry == f"cholesky_{name}"
+
+
+@pytest.mark.parametrize(("precision", "products"), [("full", 3), ("fast", 1)])
+def test_hopper_s_long_products_are_by_warpgroups(precision, products):
+    ptx = ptx_of(plan_cholesky(1, 4096, 4, trilith.device_info("sm_90"), precision).launch.kernel, "90a")
+    slabs_in_a_step = 2 if precision == "fast" else 1
+    assert ptx.count("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16") == products * slabs_in_a_step
+
+
+def test_groups_are_of_nearly_one_size():
+    for batch in range(1, 700):
+        group = plan_cholesky(batch, 1000, 4, trilith.device_info("sm_90")).graph.group
+        assert -batch % group < batch / group
 
 
 def test_a_gpu_that_is_too_old_is_named():

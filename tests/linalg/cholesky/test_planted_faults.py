@@ -8,12 +8,14 @@ import trilith
 
 FAULTS = {
     "no warp barrier": ("in_warp", "= entry;\n  __syncwarp();", "= entry;"),
-    "no wait for the column": ("in_block", "arrive_and_wait(kColumnBarrier,", "arrive(kColumnBarrier,"),
-    "a product left out": ("in_block", "multiply_add(small, a.low, b.high);", ""),
-    "announced too early": ("tile_graph", "announcer = 0) {\n  __syncthreads();", "announcer = 0) {"),
-    "no wait for a tile": ("tile_graph", "await_both(above.done, task.column + 1,", "await_both(above.done, 0,"),
-    "no wait for a copy": ("tile_graph", "<Ring::kStages - 2>();", "<Ring::kStages - 1>();"),
-    "no tickets": ("tile_graph", "atomicAdd(&tickets.value, 1)", "blockIdx.x"),
+    "no wait for the turn": ("in_block", "{ arrive_and_wait(kSolvedBarrier", "{ arrive(kSolvedBarrier"),
+    "no wait for a copy": ("in_block", "await_small_copies(), __syncwarp();", ""),
+    "a product left out": ("in_block", "add_product(sum, a.low, b.high);", ""),
+    "announced too early": ("tile_graph", "shared.written[slabs++].await_end_of(round);", "++slabs;"),
+    "no wait for a slab": ("tile_graph", "kAllLanes, seen >= target", "kAllLanes, (seen = max(seen, target)) > 0"),
+    "no wait for a free stage": ("tile_graph", "cursor.claim(), ", ""),
+    "no wait for a product": ("tile_graph", "await_products<0>(), pin(terms)", "await_products<1>(), pin(terms)"),
+    "no tickets": ("tile_graph", "draw_ticket(*graph.tickets)", "blockIdx.x + round * gridDim.x"),
 }
 
 
@@ -29,10 +31,10 @@ def test_a_planted_fault_is_caught(emulator, monkeypatch, name):
     kernel_name, right, wrong = FAULTS[name]
 
     def faulty_source(kernel):
-        assert kernel.source().count(right) == 1
+        assert kernel.source().count(right) == 1 or kernel.entry == "clear_counters"
         return kernel.source().replace(right, wrong)
 
-    a = damped_gram(2, n=ORDERS[kernel_name], damping=0.1).float()
+    a = damped_gram(3, n=ORDERS[kernel_name], damping=0.1).float()
     assert is_right(a)
     monkeypatch.setattr(emulator, "source_of", faulty_source)
     assert not all(is_right(a) for _ in range(8))

@@ -8,10 +8,10 @@ from torch import Tensor
 from trilith._runtime import operands
 from trilith._runtime.errors import ArgumentTypeError
 from trilith._runtime.operands import Array, Precision
-from trilith._runtime.operators import is_plain_call
 from trilith._runtime.outputs import as_output, check_apart, run_into
 from trilith.linalg._cholesky.failure import RAISE_FIRST_FAILURE
 from trilith.linalg._cholesky.operator import CHOLESKY
+from trilith.linalg._cholesky.repeats import repeat
 
 
 class CholeskyResult(NamedTuple):
@@ -40,13 +40,14 @@ def cholesky(A: Array, *, upper: bool = False, precision: Precision = "full", ou
     Raises:
         NotPositiveDefiniteError: A matrix is not positive definite, or not finite.
     """
-    a = _checked_input(A, upper, precision)
     if out is None:
-        result = _factor(a, upper, precision)
+        factor, info = repeat(A, upper, precision) or CHOLESKY(_checked_input(A, upper, precision), upper, precision)
     else:
-        result = _factor_into(a, upper, precision, ("out", out), ("info", a.new_empty(a.shape[:-2], dtype=torch.int32)))
-    RAISE_FIRST_FAILURE(result.info)
-    return result.L
+        a = _checked_input(A, upper, precision)
+        new_info = a.new_empty(a.shape[:-2], dtype=torch.int32)
+        factor, info = _factor_into(a, upper, precision, ("out", out), ("info", new_info))
+    RAISE_FIRST_FAILURE(info)
+    return factor
 
 
 def cholesky_ex(
@@ -66,17 +67,18 @@ def cholesky_ex(
         precision: As for `cholesky`.
         out: A pair `(L, info)` to write to. `L` may be `A` itself.
     """
-    a = _checked_input(A, upper, precision)
-    operands.check_flag("check_errors", check_errors)
+    if check_errors is not False:
+        operands.check_flag("check_errors", check_errors)
     if out is None:
-        result = _factor(a, upper, precision)
+        results = repeat(A, upper, precision) or CHOLESKY(_checked_input(A, upper, precision), upper, precision)
     elif isinstance(out, (tuple, list)) and len(out) == 2:
-        result = _factor_into(a, upper, precision, ("out[0]", out[0]), ("out[1]", out[1]))
+        a = _checked_input(A, upper, precision)
+        results = _factor_into(a, upper, precision, ("out[0]", out[0]), ("out[1]", out[1]))
     else:
         raise ArgumentTypeError(f"out is a {type(out).__name__}, but a pair (L, info) is needed")
     if check_errors:
-        RAISE_FIRST_FAILURE(result.info)
-    return result
+        RAISE_FIRST_FAILURE(results[1])
+    return CholeskyResult(*results)
 
 
 def _checked_input(A: Array, upper: bool, precision: Precision) -> Tensor:
@@ -87,13 +89,10 @@ def _checked_input(A: Array, upper: bool, precision: Precision) -> Tensor:
     return a
 
 
-def _factor(a: Tensor, upper: bool, precision: Precision) -> CholeskyResult:
-    run = CHOLESKY.compute if is_plain_call(a) else CHOLESKY  # which would look at the options too
-    return CholeskyResult._make(run(a, upper, precision))
-
-
-def _factor_into(a: Tensor, upper: bool, precision: Precision, factor: tuple[str, Array], info: tuple[str, Array]) -> CholeskyResult:
+def _factor_into(
+    a: Tensor, upper: bool, precision: Precision, factor: tuple[str, Array], info: tuple[str, Array]
+) -> tuple[Tensor, Tensor]:
     outputs = as_output(*factor, a.shape, a.dtype, a.device), as_output(*info, a.shape[:-2], torch.int32, a.device)
     check_apart(outputs, {}, may_replace={"A": a})
     run_into(outputs, CHOLESKY, a, upper, precision)
-    return CholeskyResult(outputs[0].tensor, outputs[1].tensor)
+    return outputs[0].tensor, outputs[1].tensor

@@ -19,9 +19,7 @@ inline void load_scaled(Slot* slots, const Matrix& a, const Matrix& l, int warp,
   await_small_copies(), __syncwarp();
   if (lane() < kBlock) scales[top + lane()] = scale_for(top + lane() < a.n ? slots[warp].at(lane(), lane()) : 1);
   __syncthreads();
-#pragma unroll 2
-  for (int column = 0; column < blocks; ++column)
-    slots[column].put(scaled(padded(slots[column].get(), a.n - top, column == warp), scales + top, scales + column * kBlock));
+  scale_blocks(slots, blocks, a.n - top, true, scales + top, scales);
   __syncthreads();
 }
 

@@ -94,10 +94,13 @@ def _choose_graph(batch: int, n: int, element_bytes: int, device: DeviceInfo) ->
     # Halfway through, each column of tiles reads a quarter of the matrix.
     times_l2 = group * n**2 / 4 * element_bytes / device.l2_cache
     panel = 1 if times_l2 <= 1 else 2 if times_l2 <= 4 else 4
-    if device.has_wgmma and element_bytes == 4:
+    is_chain_bound = _chain_is_the_limit(batch, n, device)
+    pads_little = _divide_up(n, _WIDE) * _WIDE <= 1.05 * _divide_up(n, _NARROW) * _NARROW
+    # Wide tiles halve the traffic. In FP64 they are slower to factor, and padding costs more.
+    if device.has_wgmma and (element_bytes == 4 or (pads_little and not is_chain_bound)):
         return Graph(_WIDE, 1, group, panel)
     two_fit = _stages(_NARROW, element_bytes, _share_of(device, 2)) >= _MIN_STAGES
-    return Graph(_NARROW, 2 if two_fit and not _chain_is_the_limit(batch, n, device) else 1, group, panel)
+    return Graph(_NARROW, 2 if two_fit and not is_chain_bound else 1, group, panel)
 
 
 def _chain_is_the_limit(batch: int, n: int, device: DeviceInfo) -> bool:

@@ -8,9 +8,8 @@ class Worker {
       : graph(graph), shared(shared), task(task), warp(warp), player{warp, kTileBlocks} {}
 
   void run(Cursor& cursor) const {
-    Strip strip = load_scaled();
-    const LowSquares low_squares = subtract_rows(strip, cursor, task.first_slab() / kStepSlabs, task.is_diagonal(), warp);
-    put_in_tile(strip, low_squares);
+    load_scaled();
+    subtract_rows(own_slots(), own_columns(), cursor, task.first_slab() / kStepSlabs, task.is_diagonal(), warp);
     arrive(kWakeBarrier, kTileBlocks + 1);
     arrive_and_wait(kTileBarrier, kTileBlocks);
     if (task.is_diagonal()) factor();
@@ -28,7 +27,7 @@ class Worker {
   Slot* own_slots() const { return task.is_diagonal() ? row_of(shared.tile, warp) : tile_row(warp); }
   int own_columns() const { return task.is_diagonal() ? warp + 1 : kTileBlocks; }
 
-  Strip load_scaled() const {
+  void load_scaled() const {
     const int n = graph.problem.n, top = task.row * kTile + warp * kBlock;
     const int index = (threadIdx.x < kTile ? task.row : task.column) * kTile + threadIdx.x % kTile;
     const Real diagonal_entry = index < n ? *graph.diagonal.matrix(task.matrix, n).address(index, index) : 1;
@@ -36,19 +35,7 @@ class Worker {
     shared.scales[threadIdx.x] = scale_for(diagonal_entry);
     await_small_copies();
     arrive_and_wait(kStartBarrier, kTileBlocks + 1);
-
-    Strip strip;
-    UNROLLED for (int column = 0; column < kTileBlocks; ++column) {
-      Block block = own_slots()[min(column, own_columns() - 1)].get();
-      if (top + kBlock > n) block = padded(block, n - top, task.is_diagonal() && column == warp);
-      strip.blocks[column] = scaled(block, shared.scales + warp * kBlock, shared.scales + kTile + column * kBlock);
-    }
-    return strip;
-  }
-
-  void put_in_tile(const Strip& strip, const LowSquares& low_squares) const {
-    UNROLLED for (int column = 0; column < kTileBlocks; ++column) own_slots()[column].put(strip.blocks[column], column < own_columns());
-    if (task.is_diagonal()) low_squares.subtract_from(own_slots()[warp]);
+    scale_blocks(own_slots(), own_columns(), n - top, task.is_diagonal(), shared.scales + warp * kBlock, shared.scales + kTile);
   }
 
   Destination destination() const {

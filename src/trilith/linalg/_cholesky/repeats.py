@@ -1,0 +1,67 @@
+"""A call like an earlier one goes straight to its launches: checks cost the host more than a small factorisation."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trilith._runtime import launcher
+from trilith._runtime.allocation import allocator_for
+from trilith._runtime.layouts import batch_stride
+from trilith._runtime.operands import Precision
+from trilith._runtime.operators import is_watched
+from trilith._runtime.sequence import Launches
+from trilith.linalg._cholesky.kernels import launches_for
+
+_MAX_KNOWN = 4096
+
+Room = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+class _Known(NamedTuple):
+    launches: Launches
+    device: int
+    factor: Room
+    info: Room
+
+
+KNOWN: dict[Hashable, _Known] = {}
+
+
+def repeat(a: Any, upper: Any, precision: Any) -> tuple[Tensor, Tensor] | None:
+    """For unchecked arguments: the factor and info, if nothing but known launches is needed."""
+    if is_watched() or type(a) is not Tensor or a.requires_grad or a.is_neg():
+        return None
+    return run_if_known(a, upper, precision)
+
+
+def run_if_known(a: Tensor, upper: Any, precision: Any) -> tuple[Tensor, Tensor] | None:
+    """The same for a tensor that is only to be read."""
+    try:
+        launches, device, factor_room, info_room = KNOWN[_key(a, upper, precision)]
+        address = a.data_ptr()
+    except (KeyError, RuntimeError, TypeError):  # also a tensor or an option that the checks will refuse
+        return None
+    if not address:  # it only stands for its values
+        return None
+    allocate = allocator_for(device)
+    factor, info = allocate(*factor_room), allocate(*info_room)
+    launcher.current.run(launches, device, {"a": address, "l": factor.data_ptr(), "info": info.data_ptr()})
+    return factor, info
+
+
+def remember(a: Tensor, upper: bool, precision: Precision, factor: Tensor, info: Tensor) -> None:
+    """Note a checked call and its new results, if launches were all its work."""
+    if not (launcher.current.runs_kernels_on(a) and a.numel()) or batch_stride(a.shape, a.stride()) is None:
+        return
+    device, layout = a.get_device(), (a.shape, a.stride(), factor.stride(), a.dtype)
+    launches = launches_for(*layout, upper, precision, False, launcher.current.describe(device))
+    factor_room, info_room = ((tuple(result.shape), result.stride(), result.dtype) for result in (factor, info))
+    if len(KNOWN) >= _MAX_KNOWN:
+        KNOWN.clear()
+    KNOWN[_key(a, upper, precision)] = _Known(launches, device, factor_room, info_room)
+
+
+def _key(a: Tensor, upper: Any, precision: Any) -> Hashable:
+    return a.shape, a.stride(), a.dtype, a.device, upper, type(upper), precision, launcher.current

@@ -1,0 +1,57 @@
+"""Every way in which the tile graph can cut up a batch, at sizes for which the planner would not choose it."""
+
+import pytest
+import torch
+from support.contract import assert_meets_contract
+from support.matrices import damped_gram
+
+import trilith
+from trilith._runtime import launcher
+from trilith.linalg._cholesky import kernels, plan, repeats
+
+
+def forget_plans():
+    kernels.launches_for.cache_clear()
+    repeats.KNOWN.clear()
+
+
+@pytest.fixture
+def use_graph(device, monkeypatch):
+    def use(tile, *, group=1, panel=1):
+        if tile == 128 and not launcher.current.describe(0).has_wgmma:
+            pytest.skip("needs Hopper")
+        monkeypatch.setattr(plan, "_choose_graph", lambda *_: plan.Graph(tile, 1, group, panel))
+        forget_plans()
+
+    yield use
+    forget_plans()
+
+
+@pytest.mark.parametrize("tile", [64, 128])
+def test_the_order_of_tasks_changes_no_bit(device, dtype, use_graph, tile):
+    """The last group and the last panel are not full, and a matrix's first task follows another's last ones."""
+    a = damped_gram(3, n=390).to(device, dtype)
+    use_graph(tile)
+    expected = trilith.cholesky(a)
+    assert_meets_contract(a, expected)
+    for group, panel in [(2, 3), (3, 2), (1, 16)]:
+        use_graph(tile, group=group, panel=panel)
+        assert torch.equal(trilith.cholesky(a), expected)
+
+
+@pytest.mark.parametrize("tile", [64, 128])
+def test_in_place_in_either_triangle(device, dtype, use_graph, tile):
+    use_graph(tile)
+    a = damped_gram(n=323).to(device, dtype)
+    expected = trilith.cholesky(a)
+    lower, upper = a.clone(), a.clone()
+    assert torch.equal(trilith.cholesky(lower, out=lower), expected)
+    assert torch.equal(trilith.cholesky(upper, upper=True, out=upper), expected.mT)
+
+
+@pytest.mark.parametrize("tile", [64, 128])
+def test_each_matrix_reports_its_own_first_failure(device, dtype, use_graph, tile):
+    use_graph(tile, group=2)
+    a = torch.eye(310, dtype=dtype, device=device).repeat(4, 1, 1)
+    a[0, 5, 5] = a[0, 200, 200] = a[2, 128, 128] = a[3, 309, 309] = -1
+    assert trilith.cholesky_ex(a).info.tolist() == [6, 0, 129, 310]

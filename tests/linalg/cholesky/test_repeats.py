@@ -1,0 +1,60 @@
+"""A call like an earlier one skips the checks. Nothing that only looks like it may."""
+
+import pytest
+import torch
+from support.matrices import damped_gram
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import trilith
+from trilith.linalg._cholesky import functions
+
+
+@pytest.fixture
+def known(device):
+    a = damped_gram(2, n=5).to(device)
+    trilith.cholesky_ex(a), trilith.cholesky_ex(a, upper=True)
+    return a
+
+
+def test_a_repeat_skips_the_checks_and_has_results_of_its_own(known, monkeypatch):
+    first = trilith.cholesky_ex(known)
+    monkeypatch.setattr(functions, "_checked_input", None)
+    second = trilith.cholesky_ex(4 * known)
+    assert torch.equal(second.L, 2 * first.L)
+    assert second.L.stride() == torch.linalg.cholesky(known).stride()
+    assert second.info.data_ptr() != first.info.data_ptr()
+    with pytest.raises(trilith.NotPositiveDefiniteError):
+        trilith.cholesky(-known)
+
+
+@pytest.mark.parametrize(
+    "options", [{"upper": 1}, {"upper": 0}, {"upper": []}, {"precision": ["full"]}, {"check_errors": 0}]
+)
+def test_options_are_still_checked(known, options):
+    with pytest.raises(trilith.ArgumentError):
+        trilith.cholesky_ex(known, **options)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_other_kinds_of_tensor_are_still_told_apart(known):
+    assert trilith.cholesky(known.clone().requires_grad_()).grad_fn
+    assert trilith.cholesky_ex(known._neg_view()).info.tolist() == [1, 1]
+    assert trilith.cholesky_ex(known.to("meta")).L.is_meta
+    zeros = torch._efficientzerotensor(known.shape, dtype=known.dtype, device=known.device)
+    assert trilith.cholesky_ex(zeros).info.tolist() == [1, 1]
+    for other in (known.to_sparse(), torch.nested.as_nested_tensor(list(known))):
+        with pytest.raises(trilith.ArgumentError, match="sparse or nested"):
+            trilith.cholesky(other)
+
+
+def test_a_mode_still_sees_the_call(known):
+    seen = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            seen.append(operator)
+            return operator(*arguments, **(options or {}))
+
+    with Recorder():
+        trilith.cholesky_ex(known)
+    assert torch.ops.trilith.cholesky.default in seen
