@@ -36,7 +36,7 @@ def product_error(a: Tensor, b: Tensor, result: Tensor) -> float:
     return float(_exact_residual(part, a[..., rows, :].double(), b.mT.double()).norm() / part.norm())
 
 
-def _row_sums(a: Tensor, lower: Tensor, size_of: Callable[[Tensor], Tensor]) -> Tensor:
+def _row_sums(a: Tensor, lower: Tensor, size_of: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
     """For L L^T - A and for A, both scaled alike: the sizes of the entries, summed along each row."""
     n = a.shape[-1]
     sums = a.new_zeros(2, *a.shape[:-1], dtype=torch.float64)
@@ -49,7 +49,7 @@ def _row_sums(a: Tensor, lower: Tensor, size_of: Callable[[Tensor], Tensor]) -> 
                 sizes = size_of(blocks)
                 part[..., top : top + height] += sizes.tril(top - left).sum(-1)
                 part[..., left : left + height] += sizes.tril(top - left - 1).sum(-2)  # the mirror image
-    return sums
+    return sums[0], sums[1]
 
 
 def _lower_blocks(a: Tensor, lower: Tensor, height: int) -> Iterator[tuple[int, int, Tensor]]:

@@ -1,6 +1,5 @@
 """A call like an earlier one goes straight to its launches: checks cost the host more than a small factorisation."""
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +25,7 @@ class _Known(NamedTuple):
     info: Room
 
 
-KNOWN: dict[Hashable, _Known] = {}
+KNOWN: dict[tuple[Any, ...], _Known] = {}
 
 
 def repeat(a: Any, upper: Any, precision: Any) -> tuple[Tensor, Tensor] | None:
@@ -63,5 +62,5 @@ def remember(a: Tensor, upper: bool, precision: Precision, factor: Tensor, info:
     KNOWN[_key(a, upper, precision)] = _Known(launches, device, factor_room, info_room)
 
 
-def _key(a: Tensor, upper: Any, precision: Any) -> Hashable:
+def _key(a: Tensor, upper: Any, precision: Any) -> tuple[Any, ...]:
     return a.shape, a.stride(), a.dtype, a.device, upper, type(upper), precision, launcher.current
