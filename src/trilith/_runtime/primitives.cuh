@@ -82,12 +82,13 @@ inline double estimate_rsqrt(double x) {
 }
 
 // A barrier among some warps of a thread block, which all name the same count. Barrier 0 is __syncthreads.
-inline void arrive_and_wait(int barrier, int warps) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
+// Its number is a constant, or the thread block would reserve all 16.
+template <int kBarrier> void arrive_and_wait(int warps) {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(warps * 32) : "memory");
 }
 
-inline void arrive(int barrier, int warps) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
+template <int kBarrier> void arrive(int warps) {
+  asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "r"(warps * 32) : "memory");
 }
 
 inline int load_acquire(const int* address) {
@@ -100,12 +101,13 @@ inline void store_release(int* address, int value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 
-// This thread starts to copy 4, 8 or 16 bytes from global to shared memory. `to` is undefined until it has awaited them.
+// This thread starts to copy 4, 8 or 16 bytes from global to shared memory, which is undefined until it awaits them.
 template <class T> void start_small_copy(void* to, const T* from) {
   if constexpr (sizeof(T) == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(sizeof(T)) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
+                 ::"r"(shared_address(to)), "l"(from), "n"(sizeof(T)) : "memory");
 }
 
 inline void await_small_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -136,7 +138,8 @@ struct Barrier {
 
   // Arrives, and makes the round wait for so many bytes of tiles from the copy engine.
   void arrive_announcing(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                 ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
 
   // A whole warp starts to copy 16-byte words from global to shared memory, before the round's last arrival.

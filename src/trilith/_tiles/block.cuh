@@ -53,40 +53,41 @@ struct alignas(16) Slot {
   template <class T> const T& as() const { return reinterpret_cast<const T&>(*this); }
 
   // The words of each row change places, so that both layouts spread over all banks of shared memory.
-  static int place_of(int row, int column) {
+  template <class T = Real> T& at(int row, int column) {
     const int swizzle = sizeof(Real) == 4 ? (row & 2) | (row >> 2 & 1) : (row & 1) << 2 | (row >> 1 & 3);
-    return column ^ swizzle * kWordEntries;
+    return reinterpret_cast<T&>(entries[row][column ^ swizzle * kWordEntries]);
   }
 
-  template <class T = Real> T& at(int row, int column) { return reinterpret_cast<T&>(entries[row][place_of(row, column)]); }
-  template <class T = Real> T at(int row, int column) const { return const_cast<Slot*>(this)->at<T>(row, column); }
+  Vector<2>& own_pair(int r, int c) { return at<Vector<2>>(patch_row(r), patch_column(c / 2 * 2)); }
 
-  // By a whole warp, whatever form the other has.
-  void copy_from(const Slot& other) {
-    constexpr int kWords = sizeof entries / sizeof(Word);
-    UNROLLED for (int word = 0; word < kWords; word += kWarp) as<Word[kWords]>()[word + lane()] = other.as<Word[kWords]>()[word + lane()];
-  }
-
-  Block get() const {
+  Block get() {
     Block block;
-    for_each_entry([&](int r, int c) { block.at[r][c] = at<Vector<2>>(patch_row(r), patch_column(c / 2 * 2)).at[c % 2]; });
+    for_each_entry([&](int r, int c) { block.at[r][c] = Vector<2>(own_pair(r, c)).at[c % 2]; });
     return block;
   }
 
   void put(const Block& block, bool is_wanted = true) {
     for_each_entry([&](int r, int c) {
-      Vector<2>& pair = at<Vector<2>>(patch_row(r), patch_column(c / 2 * 2));
+      Vector<2>& pair = own_pair(r, c);
       if (c % 2 == 0 && is_wanted) pair = {block.at[r][c], block.at[r][c + 1]};
     });
   }
 
-  Row get_row() const {
+  Row get_row() {
     Row row;
     UNROLLED for (int k = 0; k < kBlock; k += kWordEntries) reinterpret_cast<Word&>(row.at[k]) = at<Word>(own_row(), k);
     return row;
   }
 
   void put_row(const Row& row) {
-    UNROLLED for (int k = 0; k < kBlock; k += kWordEntries) at<Word>(own_row(), k) = reinterpret_cast<const Word&>(row.at[k]);
+    UNROLLED for (int k = 0; k < kBlock; k += kWordEntries)
+      at<Word>(own_row(), k) = reinterpret_cast<const Word&>(row.at[k]);
+  }
+
+  // By a whole warp, whatever form the other has.
+  void copy_from(const Slot& other) {
+    constexpr int kWords = sizeof entries / sizeof(Word);
+    UNROLLED for (int first = 0; first < kWords; first += kWarp)
+      as<Word[kWords]>()[first + lane()] = other.as<Word[kWords]>()[first + lane()];
   }
 };

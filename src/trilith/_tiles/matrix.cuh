@@ -30,7 +30,8 @@ struct Matrix {
 
  private:
   // kLanes neighbours go along a row, or else down a column.
-  template <class Run, int kLanes, bool kAlongRows, class Visit> void sweep_in(int top, int left, int width, Visit visit) const {
+  template <class Run, int kLanes, bool kAlongRows, class Visit>
+  void sweep_in(int top, int left, int width, Visit visit) const {
     constexpr int kRun = sizeof(Run) / sizeof(Real), kLines = kWarp / kLanes;
     const int along = lane() % kLanes * kRun, line = lane() / kLanes;
     const int row = kAlongRows ? line : along, column = kAlongRows ? along : line;
@@ -40,7 +41,8 @@ struct Matrix {
       Real* run = address(top + row, left + first + column);
       UNROLLED for (int step = 0; step < (kAlongRows ? kBlock : kWarp); step += kLines) {
         const int down = kAlongRows ? step : 0, across = kAlongRows ? 0 : step;
-        if (down < rows_left && first + across < columns_left) visit(row + down, first, column + across, reinterpret_cast<Run*>(run));
+        if (down < rows_left && first + across < columns_left)
+          visit(row + down, first, column + across, reinterpret_cast<Run*>(run));
         run += kLines * (kAlongRows ? row_stride : column_stride);
       }
     }

@@ -68,8 +68,10 @@ template <int kPlanes> struct alignas(16) Runs {
 
   void store(const PackedRow& row) {
     UNROLLED for (int plane = 0; plane < kPlanes; ++plane)
-      UNROLLED for (int half = 0; half < 2; ++half)
-        reinterpret_cast<uint4*>(words[own_row() / 8][plane][half])[lane() % 8] = reinterpret_cast<const uint4*>(row.pairs[plane])[half];
+      UNROLLED for (int half = 0; half < 2; ++half) {
+        auto* run = reinterpret_cast<uint4*>(words[own_row() / 8][plane][half]);
+        run[lane() % 8] = reinterpret_cast<const uint4*>(row.pairs[plane])[half];
+      }
   }
 
   // The two loads give the same values, from shared memory. Each fills the registers in the order

@@ -42,6 +42,15 @@ inline int uniform(int value) { return from_lane(0, value); }
 
 inline int warp_in_block() { return uniform(threadIdx.x / kWarp); }
 
+// One of two neighbouring barriers, chosen as the kernel runs.
+template <int kFirst> void arrive_at_either(bool second, int warps) {
+  second ? arrive<kFirst + 1>(warps) : arrive<kFirst>(warps);
+}
+
+template <int kFirst> void arrive_and_wait_at_either(bool second, int warps) {
+  second ? arrive_and_wait<kFirst + 1>(warps) : arrive_and_wait<kFirst>(warps);
+}
+
 inline int divide_up(int count, int size) { return (count + size - 1) / size; }
 
 // sqrt(x) by one Newton step from 1 / sqrt(x). It is NaN unless x is positive and finite.

@@ -1,4 +1,4 @@
-// Shared memory through which packed tiles flow. One warp feeds the ring, and a tile's warps drain it at their own pace.
+// Shared memory through which packed tiles flow. One warp feeds the ring, and a tile's warps drain it.
 #include "_tiles/tiles.cuh"
 
 constexpr int kStages = STAGES;
@@ -27,16 +27,19 @@ inline void arrive_as_warp(Barrier& barrier) {
   if (lane() == 0) barrier.arrive();
 }
 
-// A warp's place in the ring. The feeder claims a stage, copies to it and sends it. The others await it and hand it back.
+// A warp's place in the ring. The feeder claims a stage, fills it and sends it. The others await it and hand it back.
 struct Cursor {
   Ring& ring;
   unsigned place = 0, round = 0;
 
   Stage& stage() const { return ring.stages[place]; }
   void claim() const { ring.drained[place].await_end_of(round - 1); }
-  template <class T> void copy(T* to, const T* from, int count) const { ring.filled[place].start_copy(to, from, count * sizeof(T)); }
   void send() const { arrive_as_warp(ring.filled[place]); }
   void await() const { ring.filled[place].await_end_of(round); }
+
+  template <class T> void copy(T* to, const T* from, int count) const {
+    ring.filled[place].start_copy(to, from, count * sizeof(T));
+  }
 
   // The second will do for a warp that has not loaded from the stage, or has since stored what it made of its loads.
   void hand_back() const { finish_reading(), hand_back_at_once(); }

@@ -4,6 +4,16 @@
 constexpr int kTileBlocks = TILE_BLOCKS;
 constexpr int kTile = kTileBlocks * kBlock;
 
+// Only Hopper has the wide tile. Its eight warps need more than their share of registers, and four helpers less.
+#if TILE_BLOCKS == 8
+#include "_runtime/hopper.cuh"
+inline void take_helpers_registers() { grow_registers<232>(); }
+inline void give_up_registers() { shrink_registers<40>(); }
+#else
+inline void take_helpers_registers() {}
+inline void give_up_registers() {}
+#endif
+
 // One warp's 16 rows of a tile.
 struct Strip {
   Block blocks[kTileBlocks];

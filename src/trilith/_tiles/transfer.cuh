@@ -3,14 +3,15 @@
 #include "_tiles/scales.cuh"
 
 // A warp starts small copies of so many blocks in a row, as far as the matrix has them.
-inline void start_copying_blocks(Slot* slots, const Matrix& matrix, int top, int left, int blocks) {
+inline void start_copying_blocks(Slot* slots, int blocks, const Matrix& matrix, int top, int left) {
   matrix.sweep(top, left, blocks * kBlock, [&](int row, int first, int column, const auto* run) {
     start_small_copy(&slots[first / kBlock + column / kBlock].at(row, column % kBlock), run);
   });
 }
 
-// Scales a row of blocks that has arrived. Past the matrix's last `rows` it is the identity's, where it ends on the diagonal.
-inline void scale_blocks(Slot* slots, int blocks, int rows, bool ends_on_diagonal, const Real* row_scales, const Real* column_scales) {
+// Scales a row of blocks that has arrived. Past the first `rows` it is the identity's.
+inline void scale_blocks(Slot* slots, int blocks, int rows, bool ends_on_diagonal, const Real* row_scales,
+                         const Real* column_scales) {
 #pragma unroll 4
   for (int column = 0; column < blocks; ++column) {
     Block block = slots[column].get();
@@ -21,14 +22,14 @@ inline void scale_blocks(Slot* slots, int blocks, int rows, bool ends_on_diagona
   }
 }
 
-// A solver's way to the tile of the result that starts at (top, left).
+// A warp's way to the tile of the result that starts at (top, left).
 struct Destination {
   Matrix matrix;
   int top, left;
   Slot* tray;  // this warp's own
 
-  // Stores the rows of one or two blocks, given the first one's place in the tile.
-  void store(Row row, int block_row, int blocks, int column, Real row_scale) const {
+  // Stores the scaled rows of one or two blocks, given the first one's place in the tile.
+  void store(Row row, Real row_scale, int block_row, int blocks, int column) const {
     const int first_row = top + block_row * kBlock, first_column = left + column * kBlock;
     const int rows = min(blocks * kBlock, matrix.n - first_row), columns = matrix.n - first_column;
     UNROLLED for (Real& entry : row.at) entry *= inverse_of(row_scale);

@@ -1,5 +1,12 @@
 // The long product of a left-looking tile graph: a tile less the product of two rows of packed tiles.
-#include "_tiles/row_product.cuh"
+#include "_tiles/low_squares.cuh"
+#include "_tiles/ring.cuh"
+
+#if TILE_BLOCKS == 8 && REAL_BITS == 32
+#include "_tiles/product_by_warpgroups.cuh"
+#else
+#include "_tiles/product_by_warps.cuh"
+#endif
 
 constexpr int kSettledTogether = 16 / sizeof(Real);  // blocks, whose loads then overlap
 

@@ -120,7 +120,9 @@ struct RunsAt {
 
   static RunsAt groups_of(const void* first, int group_bytes) { return {(const char*)first, group_bytes}; }
   RunsAt operator+(unsigned bytes) const { return {first + bytes, group_bytes}; }
-  float at(int group, int row, int k) const { return ((const _Float16*)(first + group * group_bytes))[k / 8 * 64 + row * 8 + k % 8]; }
+  float at(int group, int row, int k) const {
+    return ((const _Float16*)(first + group * group_bytes))[k / 8 * 64 + row * 8 + k % 8];
+  }
 };
 
 template <int kSums> void start_product(float (&sums)[kSums], RunsAt left, RunsAt right, bool accumulates) {

@@ -140,8 +140,8 @@ inline double estimate_rsqrt(double x) {
   return std::bit_cast<double>(std::bit_cast<uint64_t>(exact) >> 32 << 32);
 }
 
-inline void arrive_and_wait(int barrier, int warps) { host::arrive(barrier, 32 * warps, true); }
-inline void arrive(int barrier, int warps) { host::arrive(barrier, 32 * warps, false); }
+template <int kBarrier> void arrive_and_wait(int warps) { host::arrive(kBarrier, 32 * warps, true); }
+template <int kBarrier> void arrive(int warps) { host::arrive(kBarrier, 32 * warps, false); }
 
 inline int load_acquire(const int* address) {
   host::require(++host::polls_without_progress < host::kMaxPollsWithoutProgress, "the kernel hangs");
@@ -193,7 +193,8 @@ struct alignas(8) Barrier {
   void await_end_of(int awaited) {
     while (!has_ended(awaited)) {
       host::suspend(host::State::yielded);
-      for (auto& land : std::exchange(host::copies_for_barrier[this], {})) missing_bytes -= land(), end_round_if_complete();
+      for (auto& land : std::exchange(host::copies_for_barrier[this], {}))
+        missing_bytes -= land(), end_round_if_complete();
     }
   }
 

@@ -8,14 +8,14 @@ constexpr int kFeeder = kTileBlocks, kAnnouncer = kTileBlocks + 1;
 
 constexpr int kTaskBarrier = kSquareBarriersEnd;       // the feeder has posted a task for the workers
 constexpr int kStartBarrier = kSquareBarriersEnd + 1;  // they have its scales, and the announcer is free for it
-constexpr int kTileBarrier = kSquareBarriersEnd + 2;   // the updated tile is in shared memory
-constexpr int kWakeBarrier = kSquareBarriersEnd + 3;   // until then the announcer sleeps: to poll would slow the workers
+constexpr int kTileBarrier = kSquareBarriersEnd + 2;   // they have all subtracted their long products
+constexpr int kWakeBarrier = kSquareBarriersEnd + 3;   // until then the announcer sleeps, as to poll would slow them
 
 struct alignas(128) Shared {
   Slot tile[kTileBlocks * kTileBlocks], trays[kTileBlocks];
   Ring ring;
-  Real scales[2 * kTile];  // for the tile's rows, then for its columns
-  Barrier written[kTileBlocks];  // a round for each task: all solvers have written this slab to the workspace
+  Real scales[2 * kTile];        // for the tile's rows, then for its columns
+  Barrier written[kTileBlocks];  // a round for each task: a team has written this slab to the workspace
   Task tasks[2];                 // in turn
   int failure;
 
@@ -25,5 +25,5 @@ struct alignas(128) Shared {
     failure = kNoFailure;
   }
 
-  Task task(int round) const { return tasks[round % 2]; }
+  Task task(int round) const { return uniform(tasks[round % 2]); }
 };

@@ -10,17 +10,18 @@ struct Task {
   bool exists() const { return matrix >= 0; }
   bool is_diagonal() const { return row == column; }
   int first_slab() const { return column * kTileBlocks; }
+  int end_slab() const { return first_slab() + kTileBlocks; }
 };
 
 inline Task uniform(Task task) { return {uniform(task.matrix), uniform(task.row), uniform(task.column)}; }
 
 struct Graph {
   Problem problem;
-  Batch diagonal;        // matrices with the diagonal of `a`, which no task overwrites
-  Slot* packed;          // room for each matrix's lower tiles, row by row
-  Counter* tickets;      // a counter of finished slabs follows for each row of tiles
-  Index group;           // matrices that are factored together; the next group follows when these are under way
-  Index panel;           // columns of tiles that go down the rows together, and so read each row from memory once
+  Batch diagonal;    // matrices with the diagonal of `a`, which no task overwrites
+  Slot* packed;      // room for each matrix's lower tiles, row by row
+  Counter* tickets;  // a counter of finished slabs follows for each row of tiles
+  Index group;       // matrices that are factored together; the next group follows when these are under way
+  Index panel;       // columns of tiles that go down the rows together, and so read each row from memory once
 
   int tiles() const { return divide_up(problem.n, kTile); }
   Counter& finished_slabs(int matrix, int row) const { return tickets[1 + matrix * tiles() + row]; }
@@ -47,7 +48,8 @@ struct Graph {
     int first = 0;
     for (int below = tiles() - width; below > 0 && place >= in_corner + below * width; below -= width)
       place -= in_corner + below * width, first += width;
-    if (place >= in_corner) return {matrix, first + width + (place - in_corner) / width, first + (place - in_corner) % width};
+    if (const int past = place - in_corner; past >= 0)
+      return {matrix, first + width + past / width, first + past % width};
     int row = 0;
     while (place > row) place -= ++row;
     return {matrix, first + row, first + place};

@@ -14,7 +14,7 @@ struct alignas(128) Shared {
 // A warp's row of blocks, from the caller's matrix to its scaled form.
 inline void load_scaled(Slot* slots, const Matrix& a, const Matrix& l, int warp, int side, Real* scales) {
   const int top = warp * kBlock, blocks = warp < side ? warp + 1 : 0;
-  start_copying_blocks(slots, a, top, 0, blocks);
+  start_copying_blocks(slots, blocks, a, top, 0);
   clear_above(l, 0, side, warp);
   await_small_copies(), __syncwarp();
   if (lane() < kBlock) scales[top + lane()] = scale_for(top + lane() < a.n ? slots[warp].at(lane(), lane()) : 1);
@@ -35,7 +35,7 @@ cholesky_in_block(const Problem problem) {
   await_earlier_work();
 
   load_scaled(row_of(square.slots, player.warp), a, l, player.warp, side, shared.scales);
-  square.factor_into({l, 0, 0, shared.trays() + player.warp}, player, [](int, int, const PackedRow&) {});
+  square.factor_into({l, 0, 0, shared.trays() + player.warp}, player, [](int, Slot*, const PackedRow&) {});
   __syncthreads();
   if (threadIdx.x == 0) problem.info[blockIdx.x] = shared.failure == kNoFailure ? 0 : shared.failure;
 }

@@ -1,4 +1,5 @@
 // A worker's part in a task of the tile graph: 16 rows of its long product, then its turns in shared memory.
+#include "_tiles/solve.cuh"
 #include "_tiles/update.cuh"
 #include "linalg/_cholesky/crew.cuh"
 
@@ -9,9 +10,9 @@ class Worker {
 
   void run(Cursor& cursor) const {
     load_scaled();
-    subtract_rows(own_slots(), own_columns(), cursor, task.first_slab() / kStepSlabs, task.is_diagonal(), warp);
-    arrive(kWakeBarrier, kTileBlocks + 1);
-    arrive_and_wait(kTileBarrier, kTileBlocks);
+    subtract_rows(own_slots(), own_blocks(), cursor, task.first_slab() / kStepSlabs, task.is_diagonal(), warp);
+    arrive<kWakeBarrier>(kTileBlocks + 1);
+    arrive_and_wait<kTileBarrier>(kTileBlocks);
     if (task.is_diagonal()) factor();
     else solve(cursor);
   }
@@ -23,65 +24,59 @@ class Worker {
   const int warp;
   const Player player;
 
-  Slot* tile_row(int row) const { return shared.tile + row * kTileBlocks; }
-  Slot* own_slots() const { return task.is_diagonal() ? row_of(shared.tile, warp) : tile_row(warp); }
-  int own_columns() const { return task.is_diagonal() ? warp + 1 : kTileBlocks; }
+  Matrix matrix_of(const Batch& batch) const { return batch.matrix(task.matrix, graph.problem.n); }
+  Slot* own_slots() const { return task.is_diagonal() ? row_of(shared.tile, warp) : shared.tile + warp * kTileBlocks; }
+  int own_blocks() const { return task.is_diagonal() ? warp + 1 : kTileBlocks; }
+
+  Destination destination() const {
+    return {matrix_of(graph.problem.l), task.row * kTile, task.column * kTile, shared.trays + warp};
+  }
 
   void load_scaled() const {
     const int n = graph.problem.n, top = task.row * kTile + warp * kBlock;
     const int index = (threadIdx.x < kTile ? task.row : task.column) * kTile + threadIdx.x % kTile;
-    const Real diagonal_entry = index < n ? *graph.diagonal.matrix(task.matrix, n).address(index, index) : 1;
-    start_copying_blocks(own_slots(), graph.problem.a.matrix(task.matrix, n), top, task.column * kTile, own_columns());
+    const Real diagonal_entry = index < n ? *matrix_of(graph.diagonal).address(index, index) : 1;
+    start_copying_blocks(own_slots(), own_blocks(), matrix_of(graph.problem.a), top, task.column * kTile);
     shared.scales[threadIdx.x] = scale_for(diagonal_entry);
     await_small_copies();
-    arrive_and_wait(kStartBarrier, kTileBlocks + 1);
-    scale_blocks(own_slots(), own_columns(), n - top, task.is_diagonal(), shared.scales + warp * kBlock, shared.scales + kTile);
+    arrive_and_wait<kStartBarrier>(kTileBlocks + 1);
+
+    const Real *row_scales = shared.scales + warp * kBlock, *column_scales = shared.scales + kTile;
+    scale_blocks(own_slots(), own_blocks(), n - top, task.is_diagonal(), row_scales, column_scales);
   }
 
-  Destination destination() const {
-    const Matrix l = graph.problem.l.matrix(task.matrix, graph.problem.n);
-    return {l, task.row * kTile, task.column * kTile, shared.trays + warp};
-  }
-
-  // Each stage has one column's triangle, and then the diagonal tile's row for the next.
   void solve(Cursor& cursor) const {
     const Destination l = destination();
-    const int first = 2 * player.pair(), block_row = first + lane() / kBlock;
+    const int first = 2 * player.pair();
     const Real scale = shared.scales[first * kBlock + lane()];
     Slab* slabs = graph.row_slabs(task.matrix, task.row) + task.first_slab();
-#pragma unroll 1
-    for (int column = 0; column < kTileBlocks; ++column, cursor.advance()) {
-      const Slot* above = cursor.stage().diagonal;
-      cursor.await();
-      if (column % 2 != player.team()) {
-        if (column + 1 < kTileBlocks) update_column<false>(player, {tile_row(first), tile_row(first + 1)}, above + 1, column + 1);
-        cursor.hand_back_at_once();
-        continue;
-      }
-      Slot& slot = tile_row(block_row)[column];
-      Row row = slot.get_row();
-      substitute(row, above->as<Triangle>(), [](int) {});
-      const PackedRow packed = pack(row);
-      __syncwarp();
-      store_packed(slot, packed);
-      player.end_turn(column, kTileBlocks);
-
-      store_packed(slabs[column].blocks[block_row], packed);
+    solve_tile(shared.tile, cursor, player, [&](int column, const Row& row, const PackedRow& packed) {
+      store_packed(slabs[column].blocks[first + lane() / kBlock], packed);
       arrive_as_warp(shared.written[column]);
-      cursor.hand_back_at_once();
-      l.store(row, first, 2, column, scale);
-    }
+      l.store(row, scale, first, 2, column);
+    });
   }
 
   void factor() const {
-    const Square square = {shared.tile, shared.scales, min(kTileBlocks, divide_up(graph.problem.n, kBlock) - task.first_slab()), shared.failure};
-    Slot* shared_out = graph.diagonal_slots(task.matrix, task.row);
-    square.factor_into(destination(), player, [&](int column, int number, const PackedRow& packed) {
-      if (number >= 0) store_packed(shared_out[number], packed);
-      if (player.pair() == 0) row_of(shared_out, column)[column].copy_from(row_of(shared.tile, column)[column]);
+    const int side = min(kTileBlocks, divide_up(graph.problem.n, kBlock) - task.first_slab());
+    const Square square = {shared.tile, shared.scales, side, shared.failure};
+    Slot* copy = graph.diagonal_slots(task.matrix, task.row);
+    square.factor_into(destination(), player, [&](int column, const Slot* slot, const PackedRow& packed) {
+      if (slot) store_packed(copy[slot - shared.tile], packed);
+      if (player.pair() == 0) row_of(copy, column)[column].copy_from(row_of(shared.tile, column)[column]);
       arrive_as_warp(shared.written[column]);
     });
-    for (int column = square.side; column < kTileBlocks; ++column)
-      if (column % 2 == player.team()) arrive_as_warp(shared.written[column]);
+    for (int column = side; column < kTileBlocks; ++column)
+      if (player.has_turn(column)) arrive_as_warp(shared.written[column]);
   }
 };
+
+inline void work(const Graph& graph, Shared& shared, int warp) {
+  Cursor cursor{shared.ring};
+  for (int round = 0;; ++round) {
+    arrive_and_wait<kTaskBarrier>(kTileBlocks + 1);
+    const Task task = shared.task(round);
+    if (!task.exists()) return arrive<kStartBarrier>(kTileBlocks + 1);  // so that the announcer sees it too
+    Worker(graph, shared, task, warp).run(cursor);
+  }
+}
