@@ -17,6 +17,7 @@ from trilith._runtime.sequence import WORD_BYTES, WORKSPACE
 from trilith._runtime.triton_kernel import TritonLaunch
 
 HERE = Path(__file__).parent
+NAN_BYTE = 0xFF
 COMMAND = [
     *("g++", "-std=c++20", "-O2", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique"),
     *("-U_FORTIFY_SOURCE", "-fcf-protection=none"),  # both forbid a jump to another stack
@@ -43,7 +44,8 @@ class Emulator(Launcher):
 
     def _queue(self, launches, device, picked):
         values = launches.by_name(picked)
-        if launches.zeroed_words:
+        if launches.workspace_words:  # or it may still hold an earlier call's right answers
+            ctypes.memset(values[WORKSPACE], NAN_BYTE, WORD_BYTES * launches.workspace_words)
             ctypes.memset(values[WORKSPACE], 0, WORD_BYTES * launches.zeroed_words)
         for launch in launches.kernels:
             if isinstance(launch, TritonLaunch):
