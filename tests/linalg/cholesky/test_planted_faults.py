@@ -34,7 +34,7 @@ def test_a_planted_fault_is_caught(emulator, monkeypatch, name):
         assert kernel.source().count(right) == 1 or kernel.entry == "clear_counters"
         return kernel.source().replace(right, wrong)
 
-    a = damped_gram(3, n=ORDERS[kernel_name], damping=0.1).float()
+    a = damped_gram(n=ORDERS[kernel_name], damping=0.1).float()  # alone, so that its tasks run side by side
     assert is_right(a)
     monkeypatch.setattr(emulator, "source_of", faulty_source)
     assert not all(is_right(a) for _ in range(8))
