@@ -62,3 +62,10 @@ def test_every_part_of_a_family_runs_and_is_as_accurate_as_its_rival(command, fa
     for series in report["series"]:
         ours, theirs = series["cases"][0]["errors"].values()
         assert ours <= 2 * theirs < 5e-3
+
+
+def test_cholesky_s_other_suites_go_by_their_own_names(command):
+    (general,) = json.loads(command("bench cholesky-general --json -").output)["series"]
+    assert all(case["errors"]["trilith"] < 2.5e-7 for case in general["cases"])
+    (fast,) = json.loads(command("bench cholesky-fast --shape 2x40 --json -").output)["series"]
+    assert 1e-3 < fast["cases"][0]["errors"]["trilith"] < 1  # in units of n eps

@@ -16,7 +16,7 @@ _LEADERBOARD = (
     *((2, 2048), (8, 2048), (1, 4096), (2, 4096), (1, 8192), (1, 16384), (1, 32768)),
 )
 
-# Each order comes alone, as ten, and as many as make 128 MiB in FP32, leaving out what is larger than 1 GiB or no more.
+# Each order comes alone, as ten if those fit in 1 GiB of FP32, and as many as fill 128 MiB if that is more.
 _LADDER = (4, 11, 27, 70, 150, 333, 750, 1500, 3001, 7000, 20000)
 _FEW, _FULL_ENTRIES, _MAX_ENTRIES = 10, 1 << 25, 1 << 28
 

@@ -1,9 +1,6 @@
 // The inline PTX that only sm_90a has. As with primitives.cuh, the tests have their own version.
 #include "_runtime/primitives.cuh"
 
-// Neighbouring entries, which one instruction can move.
-template <class T, int kCount> struct alignas(kCount * sizeof(T) < 16 ? kCount * sizeof(T) : 16) Run { T at[kCount]; };
-
 // One step along the depth of one row of an operand.
 using Line = Run<unsigned char, 128>;
 constexpr int kGroupLines = 8;  // swizzled together, and read together by the tensor core
@@ -73,11 +70,11 @@ struct alignas(64) TileMap {
 };
 
 // Where a warpgroup's product finds an operand: in groups of eight rows that start `group_bytes` apart. A group is
-// either lines that the copy engine wrote, or two runs of 128 bytes, each with 16 bytes of every row.
+// either lines that the copy engine wrote, or two 8x8 quarters of an FP16 block.
 inline unsigned long long descriptor_of(const void* first, int group_bytes, bool is_lines) {
-  constexpr unsigned long long kUnit = 16, kRunBytes = 128, kSwizzled = 1ull << 62;
+  constexpr unsigned long long kUnit = 16, kQuarterBytes = 128, kSwizzled = 1ull << 62;
   const unsigned start = shared_address(first) / kUnit % (1 << 14);
-  return is_lines * kSwizzled | group_bytes / kUnit << 32 | kRunBytes / kUnit << 16 | start;
+  return is_lines * kSwizzled | group_bytes / kUnit << 32 | kQuarterBytes / kUnit << 16 | start;
 }
 
 // Products start between these two, and are then awaited as one.
@@ -106,19 +103,19 @@ void start_product(float (&sums)[kSums], const Line* left, int left_spacing, con
   close_products();
 }
 
-// 16 columns of FP16 runs in shared memory, as an operand.
-struct RunsAt {
+// 16 columns of FP16 blocks in shared memory, as an operand.
+struct Quarters {
   unsigned long long descriptor;
 
-  static RunsAt groups_of(const void* first, int group_bytes) {
+  static Quarters groups_of(const void* first, int group_bytes) {
     // The shuffle hides where it comes from, or the compiler would work it out again before every product.
     const auto descriptor = descriptor_of(first, group_bytes, false);
     return {descriptor >> 32 << 32 | __shfl_sync(~0u, unsigned(descriptor), 0)};
   }
-  RunsAt operator+(unsigned bytes) const { return {descriptor >> 32 << 32 | unsigned(descriptor) + bytes / 16}; }
+  Quarters operator+(unsigned bytes) const { return {descriptor >> 32 << 32 | unsigned(descriptor) + bytes / 16}; }
 };
 
-template <int kSums> void start_product(float (&sums)[kSums], RunsAt left, RunsAt right, bool accumulates) {
+template <int kSums> void start_product(float (&sums)[kSums], Quarters left, Quarters right, bool accumulates) {
   start_instruction(sums, left.descriptor, right.descriptor, accumulates);
 }
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._C._functorch import TransformType, get_interpreter_stack
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from trilith._runtime.errors import UnsupportedArgumentError
 
@@ -130,6 +131,7 @@ def is_watched() -> bool:
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
+        or is_in_torch_dispatch_mode()  # also one that comes before the dispatcher, and is not on its stack
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
     )

@@ -1,11 +1,22 @@
 // All inline PTX, for sm_80 and later. Functions are device functions unless marked as kernels.
 // The tests compile the kernels for the CPU against their own version of this file.
+
+// Neighbouring entries, which one instruction can move.
+template <class T, int kCount> struct alignas(kCount * sizeof(T) < 16 ? kCount * sizeof(T) : 16) Run { T at[kCount]; };
+
 #ifdef __CUDACC__
 
 #if __CUDA_ARCH__ >= 900
 #define SINCE_HOPPER(statement) statement
 #else
 #define SINCE_HOPPER(statement)
+#endif
+
+// On sm_120 the cluster's form of a bulk copy is a slow call into the driver. Hopper's compilers may lack the other.
+#if __CUDA_ARCH__ >= 1000
+#define COPY_SCOPE "cta"
+#else
+#define COPY_SCOPE "cluster"
 #endif
 
 inline unsigned shared_address(const void* at) { return __cvta_generic_to_shared(at); }
@@ -35,12 +46,13 @@ inline float add_squares(float sum, unsigned pair) {
   return sum;
 }
 
-// Loads a word for each lane from each of four runs of 32 words in shared memory.
-// Lanes 8i to 8i + 7 pass the i-th run's address.
-inline void load_four_runs(unsigned& first, unsigned& second, unsigned& third, unsigned& fourth, const unsigned* run) {
+// Loads a word for each lane from each of four 8x8 quarters of FP16 blocks in shared memory.
+// Lanes 8i to 8i + 7 pass the i-th one's address.
+inline void load_four_quarters(unsigned& first, unsigned& second, unsigned& third, unsigned& fourth,
+                               const unsigned* own) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(first), "=r"(second), "=r"(third), "=r"(fourth)
-               : "r"(shared_address(run + threadIdx.x % 8 * 4))
+               : "r"(shared_address(own + threadIdx.x % 8 * 4))
                : "memory");
 }
 
@@ -70,7 +82,7 @@ inline void mma(double& c0, double& c1, double& c2, double& c3,
   }
 }
 
-// 1 / sqrt(x) to about 22 bits, in either type. A subnormal x counts as zero.
+// 1 / sqrt(x) to about 22 bits in FP32, and 20 in FP64. A subnormal x counts as zero.
 inline float estimate_rsqrt(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -146,7 +158,8 @@ struct Barrier {
   void start_copy(void* to, const void* from, int bytes) {
     asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;"
                  "  @chosen mbarrier.expect_tx.shared.b64 [%3], %2;"
-                 "  @chosen cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3]; }"
+                 "  @chosen cp.async.bulk.shared::" COPY_SCOPE ".global.mbarrier::complete_tx::bytes"
+                 "  [%0], [%1], %2, [%3]; }"
                  ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(this)) : "memory");
   }
 #else

@@ -6,9 +6,9 @@ struct LowSquares {
 
   void add(const Slab& slab, int warp) {
 #if REAL_BITS == 32 && !FAST
-    const Runs<2>& runs = runs_in(slab.blocks[warp]);
+    const Planes<2>& planes = planes_in(slab.blocks[warp]);
     UNROLLED for (int i = 0; i < 4; ++i)
-      rows[i % 2] = add_squares(rows[i % 2], runs.words[i % 2][kLow][i / 2][lane()]);
+      rows[i % 2] = add_squares(rows[i % 2], planes.words[i % 2][kLow][i / 2][lane()]);
 #endif
   }
 

@@ -25,25 +25,25 @@ struct Matrix {
 
   // A warp zeroes the same.
   void clear(int top, int left, int width) const {
-    sweep(top, left, width, [](int, int, int, auto* run) { store_streamed(run, {}); });
+    sweep(top, left, width, [](int, int, int, auto* unit) { store_streamed(unit, {}); });
   }
 
  private:
   // kLanes neighbours go along a row, or else down a column.
-  template <class Run, int kLanes, bool kAlongRows, class Visit>
+  template <class Unit, int kLanes, bool kAlongRows, class Visit>
   void sweep_in(int top, int left, int width, Visit visit) const {
-    constexpr int kRun = sizeof(Run) / sizeof(Real), kLines = kWarp / kLanes;
-    const int along = lane() % kLanes * kRun, line = lane() / kLanes;
+    constexpr int kEntries = sizeof(Unit) / sizeof(Real), kLines = kWarp / kLanes;
+    const int along = lane() % kLanes * kEntries, line = lane() / kLanes;
     const int row = kAlongRows ? line : along, column = kAlongRows ? along : line;
     const int rows_left = n - top - row, columns_left = min(width, n - left) - column;
 #pragma unroll 1
     for (int first = 0; first < width; first += kWarp) {
-      Real* run = address(top + row, left + first + column);
+      Real* unit = address(top + row, left + first + column);
       UNROLLED for (int step = 0; step < (kAlongRows ? kBlock : kWarp); step += kLines) {
         const int down = kAlongRows ? step : 0, across = kAlongRows ? 0 : step;
         if (down < rows_left && first + across < columns_left)
-          visit(row + down, first, column + across, reinterpret_cast<Run*>(run));
-        run += kLines * (kAlongRows ? row_stride : column_stride);
+          visit(row + down, first, column + across, reinterpret_cast<Unit*>(unit));
+        unit += kLines * (kAlongRows ? row_stride : column_stride);
       }
     }
   }

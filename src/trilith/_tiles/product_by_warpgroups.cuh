@@ -2,14 +2,12 @@
 #include "_tiles/low_squares.cuh"
 #include "_tiles/ring.cuh"
 
-constexpr int kWarpgroupBarrier = 14;  // and the next, the last there is
-
 // A warp's share of the product. On the diagonal a stage has only the left row.
 class RowProduct {
  public:
   RowProduct(const Ring& ring, int warp, bool is_diagonal)
-      : first_left(runs_from(ring.stages[0].left->blocks[warp / 4 * 4])),
-        first_right(runs_from((is_diagonal ? ring.stages[0].left : ring.stages[0].right)->blocks[0])),
+      : first_left(operand_from(ring.stages[0].left->blocks[warp / 4 * 4])),
+        first_right(operand_from((is_diagonal ? ring.stages[0].left : ring.stages[0].right)->blocks[0])),
         warp(warp),
         is_diagonal(is_diagonal) {
     if (warp >= 4) pass_turn();
@@ -28,7 +26,8 @@ class RowProduct {
     Cursor busy = cursor;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance()) {
-      const RunsAt left = first_left + cursor.place * sizeof(Stage), right = first_right + cursor.place * sizeof(Stage);
+      const unsigned offset = cursor.place * sizeof(Stage);
+      const Quarters left = first_left + offset, right = first_right + offset;
       cursor.await();
       open_products();
       UNROLLED for (int k = 0; k < kStepSlabs; ++k)
@@ -42,9 +41,9 @@ class RowProduct {
 #else
   // A warpgroup adds while the other one multiplies. It does all else while its own product is under way.
   Strip sum(Cursor& cursor, int steps) {
-    constexpr int kToLow = sizeof(Runs<2>::words[0][kHigh]);
+    constexpr int kToLow = sizeof(Planes<2>::words[0][kHigh]);
     Terms sums = {}, terms;
-    RunsAt left = first_left + cursor.place * sizeof(Stage), right = first_right + cursor.place * sizeof(Stage);
+    Quarters left = first_left + cursor.place * sizeof(Stage), right = first_right + cursor.place * sizeof(Stage);
     cursor.await();
 #pragma unroll 1
     for (int to_come = steps - 1; to_come >= 0; --to_come) {
@@ -70,7 +69,7 @@ class RowProduct {
 
  private:
   using Terms = float[kTile / 2];
-  const RunsAt first_left, first_right;
+  const Quarters first_left, first_right;
   LowSquares low_squares;
   const int warp;
   const bool is_diagonal;
@@ -79,8 +78,8 @@ class RowProduct {
   void await_turn() const { arrive_and_wait_at_either<kWarpgroupBarrier>(warp >= 4, kTileBlocks); }
   void pass_turn() const { arrive_at_either<kWarpgroupBarrier>(warp < 4, kTileBlocks); }
 
-  template <class Room> static RunsAt runs_from(const Room& first) {
-    return RunsAt::groups_of(&first, sizeof first / 2);
+  template <class Room> static Quarters operand_from(const Room& first) {
+    return Quarters::groups_of(&first, sizeof first / 2);
   }
 
   static Strip as_strip(const Terms& terms) {

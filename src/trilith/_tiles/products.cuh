@@ -62,15 +62,15 @@ inline PackedRow pack(const Row& row) {
   return planes;
 }
 
-// Planes in memory. A run is an 8x8 quarter of one, which the tensor core reads as a word for each lane.
-template <int kPlanes> struct alignas(16) Runs {
+// Planes in memory. The tensor core reads each 8x8 quarter of one as a word for each lane.
+template <int kPlanes> struct alignas(16) Planes {
   unsigned words[2][kPlanes][2][kWarp];  // by top or bottom, plane, and left or right
 
   void store(const PackedRow& row) {
     UNROLLED for (int plane = 0; plane < kPlanes; ++plane)
       UNROLLED for (int half = 0; half < 2; ++half) {
-        auto* run = reinterpret_cast<uint4*>(words[own_row() / 8][plane][half]);
-        run[lane() % 8] = reinterpret_cast<const uint4*>(row.pairs[plane])[half];
+        auto* quarter = reinterpret_cast<uint4*>(words[own_row() / 8][plane][half]);
+        quarter[lane() % 8] = reinterpret_cast<const uint4*>(row.pairs[plane])[half];
       }
   }
 
@@ -79,25 +79,31 @@ template <int kPlanes> struct alignas(16) Runs {
   Plane load_left(int plane) const {
     Plane to;
     auto& pairs = to.pairs;
-    load_four_runs(pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1], words[lane() / 8 % 2][plane][lane() / 16]);
+    load_four_quarters(pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1], words[lane() / 8 % 2][plane][lane() / 16]);
     return to;
   }
 
   Plane load_right(int plane) const {
     Plane to;
     auto& pairs = to.pairs;
-    load_four_runs(pairs[0][0], pairs[0][1], pairs[1][0], pairs[1][1], words[lane() / 16][plane][lane() / 8 % 2]);
+    load_four_quarters(pairs[0][0], pairs[0][1], pairs[1][0], pairs[1][1], words[lane() / 16][plane][lane() / 8 % 2]);
     return to;
   }
 };
 
-inline const Runs<2>& runs_in(const Slot& slot) { return slot.as<Runs<2>>(); }
-inline void store_packed(Slot& slot, const PackedRow& row) { slot.as<Runs<2>>().store(row); }
-inline Packed load_left(const Slot& slot) { return {runs_in(slot).load_left(kHigh), runs_in(slot).load_left(kLow)}; }
-inline Packed load_right(const Slot& slot) { return {runs_in(slot).load_right(kHigh), runs_in(slot).load_right(kLow)}; }
+inline const Planes<2>& planes_in(const Slot& slot) { return slot.as<Planes<2>>(); }
+inline void store_packed(Slot& slot, const PackedRow& row) { slot.as<Planes<2>>().store(row); }
+
+inline Packed load_left(const Slot& slot) {
+  return {planes_in(slot).load_left(kHigh), planes_in(slot).load_left(kLow)};
+}
+
+inline Packed load_right(const Slot& slot) {
+  return {planes_in(slot).load_right(kHigh), planes_in(slot).load_right(kLow)};
+}
 
 // Where 11 bits will do, only the high plane is kept.
-using HalfSlot = Runs<1>;
+using HalfSlot = Planes<1>;
 
 inline void store_packed(HalfSlot& slot, const PackedRow& row) { slot.store(row); }
 inline Plane load_left(const HalfSlot& slot) { return slot.load_left(kHigh); }

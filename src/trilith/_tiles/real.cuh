@@ -11,10 +11,7 @@ using Index = long long;
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = ~0u;
 
-// Neighbours in memory, moved by as few instructions as their size allows.
-template <int kCount> struct alignas(kCount * sizeof(Real) < 16 ? kCount * sizeof(Real) : 16) Vector {
-  Real at[kCount];
-};
+template <int kCount> using Vector = Run<Real, kCount>;
 
 // As many as one instruction can move.
 constexpr int kWordEntries = 16 / sizeof(Real);

@@ -4,6 +4,8 @@
 constexpr int kTileBlocks = TILE_BLOCKS;
 constexpr int kTile = kTileBlocks * kBlock;
 
+constexpr int kWarpgroupBarrier = 14;  // and the next, the last there is: for a wide tile's long product
+
 // Only Hopper has the wide tile. Its eight warps need more than their share of registers, and four helpers less.
 #if TILE_BLOCKS == 8
 #include "_runtime/hopper.cuh"

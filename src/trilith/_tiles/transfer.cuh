@@ -4,8 +4,8 @@
 
 // A warp starts small copies of so many blocks in a row, as far as the matrix has them.
 inline void start_copying_blocks(Slot* slots, int blocks, const Matrix& matrix, int top, int left) {
-  matrix.sweep(top, left, blocks * kBlock, [&](int row, int first, int column, const auto* run) {
-    start_small_copy(&slots[first / kBlock + column / kBlock].at(row, column % kBlock), run);
+  matrix.sweep(top, left, blocks * kBlock, [&](int row, int first, int column, const auto* unit) {
+    start_small_copy(&slots[first / kBlock + column / kBlock].at(row, column % kBlock), unit);
   });
 }
 

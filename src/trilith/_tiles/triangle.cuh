@@ -36,7 +36,7 @@ template <class Await> void substitute(Row& row, const Triangle& triangle, Await
 
 inline float reciprocal_root(float x) { return estimate_rsqrt(x); }
 
-// One step of third order takes the estimate's 22 bits to all 53.
+// One step of third order takes the estimate's 20 bits to all 53.
 inline double reciprocal_root(double x) {
   const double estimate = estimate_rsqrt(x), error = fma(-x * estimate, estimate, 1.0);
   return fma(estimate * error, fma(0.375, error, 0.5), estimate);

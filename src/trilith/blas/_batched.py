@@ -1,5 +1,7 @@
 """Products of matrices that lie anywhere in memory."""
 
+import functools
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -113,8 +115,13 @@ def _multiply_where_they_lie(a: list[Tensor], b: list[Tensor], c: list[Tensor], 
 def _on_device(entries: list[int], beside: Tensor) -> Tensor:
     table = beside.new_empty(len(entries), dtype=torch.int64)
     for first in range(0, len(entries), _TABLE_ENTRIES):
-        part = entries[first : first + _TABLE_ENTRIES]
-        words = struct_of([], Pointer("to", table.dtype), len(part), *part, *[0] * (_TABLE_ENTRIES - len(part)))
-        launches = Launches([_WRITE_TABLE._replace(words=words)])
-        launcher.current.run(launches, table.get_device(), {"to": table[first:].data_ptr()})
+        launches = _writing(tuple(entries[first : first + _TABLE_ENTRIES]))
+        launcher.current.run(launches, table.get_device(), {"to": table.data_ptr() + first * table.itemsize})
     return table
+
+
+@functools.lru_cache(maxsize=256)
+def _writing(entries: tuple[int, ...]) -> Launches:
+    head = struct_of([], Pointer("to", torch.int64), len(entries))
+    known = head.known + array("q", entries) + array("q", [0]) * (_TABLE_ENTRIES - len(entries))
+    return Launches([_WRITE_TABLE._replace(words=head._replace(known=known))])

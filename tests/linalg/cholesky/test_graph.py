@@ -1,11 +1,15 @@
 """Every way in which the tile graph can cut up a batch, at sizes for which the planner would not choose it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support.contract import assert_meets_contract
+from support.emulator import Emulator
 from support.matrices import damped_gram
 
 import trilith
+from trilith._bench.accuracy import backward_errors
 from trilith._runtime import launcher
 from trilith.linalg._cholesky import kernels, plan, repeats
 
@@ -55,3 +59,15 @@ def test_each_matrix_reports_its_own_first_failure(device, dtype, use_graph, til
     a = torch.eye(310, dtype=dtype, device=device).repeat(4, 1, 1)
     a[0, 5, 5] = a[0, 200, 200] = a[2, 128, 128] = a[3, 309, 309] = -1
     assert trilith.cholesky_ex(a).info.tolist() == [6, 0, 129, 310]
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86"])
+@pytest.mark.parametrize("batch", [1, 5], ids=["a block to an SM", "two"])
+def test_gpus_without_hopper_s_instructions(monkeypatch, seed, dtype, architecture, batch):
+    device = replace(trilith.device_info(architecture), sm_count=2)
+    monkeypatch.setattr(launcher, "current", Emulator(device, seed))
+    a = damped_gram(batch, n=310).to(dtype)
+    assert_meets_contract(a, trilith.cholesky(a))
+    if dtype == torch.float32:
+        errors = backward_errors(a, trilith.cholesky(a, precision="fast"))
+        assert 1e-6 < errors.min() <= errors.max() < 2.0**-11

@@ -131,7 +131,8 @@ def test_a_thread_that_has_not_used_cuda_yet():
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_a_device_that_is_not_current():
     a = damped_gram(n=300).to("cuda:1")
-    torch.testing.assert_close(trilith.cholesky(a), torch.linalg.cholesky(a))
+    for _ in range(2):  # a repeat allocates in another way
+        torch.testing.assert_close(trilith.cholesky(a), torch.linalg.cholesky(a))
     assert torch.cuda.current_device() == 0
 
 

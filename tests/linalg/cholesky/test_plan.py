@@ -31,10 +31,8 @@ def ptx_of(kernel, architecture):
 def test_plans_fit_the_device_and_the_promised_workspace(architecture):
     for (batch, n, element_bytes), plan in zip(CASES, plans_for(architecture), strict=True):
         assert plan.launch.shared_bytes <= trilith.device_info(architecture).shared_memory
-        if plan.graph:
-            tile = plan.graph.tile
-            padded_input = batch * (-(-n // tile) * tile) ** 2 * element_bytes
-            assert plan.packed_bytes + 128 * plan.counters <= 0.76 * padded_input
+        workspace_bytes = plan.packed_bytes + 128 * plan.counters
+        assert workspace_bytes <= (n > 128) * batch * (n + 128) * (n + 256) / 2 * element_bytes
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -45,6 +43,7 @@ def test_every_planned_kernel_compiles(architecture):
         image = image_of(kernel, target)
         assert image.startswith(b"\x7fELF")
         assert kernel.entry.encode() in image
+        assert b"__cuda_syscall" not in image
 
 
 @pytest.mark.parametrize("n", [ORDERS["in_block"], ORDERS["tile_graph"]])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.matrices import damped_gram
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import trilith
@@ -40,8 +41,8 @@ def test_other_kinds_of_tensor_are_still_told_apart(known):
     assert trilith.cholesky(known.clone().requires_grad_()).grad_fn
     assert trilith.cholesky_ex(known._neg_view()).info.tolist() == [1, 1]
     assert trilith.cholesky_ex(known.to("meta")).L.is_meta
-    zeros = torch._efficientzerotensor(known.shape, dtype=known.dtype, device=known.device)
-    assert trilith.cholesky_ex(zeros).info.tolist() == [1, 1]
+    zeros = torch._efficientzerotensor((3, 5, 5), dtype=known.dtype, device=known.device)
+    assert trilith.cholesky_ex(zeros[:2]).info.tolist() == trilith.cholesky_ex(zeros[1:]).info.tolist() == [1, 1]
     for other in (known.to_sparse(), torch.nested.as_nested_tensor(list(known))):
         with pytest.raises(trilith.ArgumentError, match="sparse or nested"):
             trilith.cholesky(other)
@@ -58,3 +59,9 @@ def test_a_mode_still_sees_the_call(known):
     with Recorder():
         trilith.cholesky_ex(known)
     assert torch.ops.trilith.cholesky.default in seen
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_trace_holds_the_factorisation(known, pre_dispatch):
+    traced = make_fx(lambda a: trilith.cholesky_ex(a).L, pre_dispatch=pre_dispatch)(known)
+    assert torch.equal(traced(4 * known), 2 * trilith.cholesky(known))

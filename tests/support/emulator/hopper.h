@@ -114,18 +114,18 @@ void start_product(float (&sums)[kSums], const Line* left, int left_spacing, con
   close_products();
 }
 
-struct RunsAt {
+struct Quarters {
   const char* first;
   int group_bytes;
 
-  static RunsAt groups_of(const void* first, int group_bytes) { return {(const char*)first, group_bytes}; }
-  RunsAt operator+(unsigned bytes) const { return {first + bytes, group_bytes}; }
+  static Quarters groups_of(const void* first, int group_bytes) { return {(const char*)first, group_bytes}; }
+  Quarters operator+(unsigned bytes) const { return {first + bytes, group_bytes}; }
   float at(int group, int row, int k) const {
     return ((const _Float16*)(first + group * group_bytes))[k / 8 * 64 + row * 8 + k % 8];
   }
 };
 
-template <int kSums> void start_product(float (&sums)[kSums], RunsAt left, RunsAt right, bool accumulates) {
+template <int kSums> void start_product(float (&sums)[kSums], Quarters left, Quarters right, bool accumulates) {
   for_each_sum_later(sums, [=](float& sum, int left_group, int left_row, int right_group, int right_row) {
     float terms[17] = {accumulates ? sum : 0};
     for (int k = 0; k < 16; ++k) terms[k + 1] = left.at(left_group, left_row, k) * right.at(right_group, right_row, k);

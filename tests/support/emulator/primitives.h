@@ -37,7 +37,6 @@ template <class T> T* aligned(T* address) {
   host::require(uintptr_t(address) % sizeof(T) == 0, "a misaligned address");
   return address;
 }
-template <class T> T __ldcs(const T* address) { return *aligned(address); }
 template <class T> void __stcs(T* address, T value) { *aligned(address) = value; }
 
 inline int __float_as_int(float x) { return std::bit_cast<int>(x); }
@@ -105,10 +104,11 @@ inline float add_squares(float sum, unsigned pair) {
   return fma(float(y), float(y), fma(float(x), float(x), sum));
 }
 
-inline void load_four_runs(unsigned& first, unsigned& second, unsigned& third, unsigned& fourth, const unsigned* run) {
-  const unsigned* const* runs = host::gather_from_warp(run);
+inline void load_four_quarters(unsigned& first, unsigned& second, unsigned& third, unsigned& fourth,
+                               const unsigned* own) {
+  const unsigned* const* quarters = host::gather_from_warp(own);
   const int lane = threadIdx.x % 32;
-  auto word = [&](int i) { return runs[8 * i + lane / 4][lane]; };
+  auto word = [&](int i) { return quarters[8 * i + lane / 4][lane]; };
   first = word(0), second = word(1), third = word(2), fourth = word(3);
 }
 

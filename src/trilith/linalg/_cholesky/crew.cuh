@@ -10,6 +10,7 @@ constexpr int kTaskBarrier = kSquareBarriersEnd;       // the feeder has posted 
 constexpr int kStartBarrier = kSquareBarriersEnd + 1;  // they have its scales, and the announcer is free for it
 constexpr int kTileBarrier = kSquareBarriersEnd + 2;   // they have all subtracted their long products
 constexpr int kWakeBarrier = kSquareBarriersEnd + 3;   // until then the announcer sleeps, as to poll would slow them
+static_assert(kWakeBarrier < kWarpgroupBarrier);
 
 struct alignas(128) Shared {
   Slot tile[kTileBlocks * kTileBlocks], trays[kTileBlocks];

@@ -20,7 +20,7 @@ _MIN_ORDER_TO_SPREAD = 225  # from here a matrix gains from further SMs, if they
 
 _NARROW, _WIDE = 64, 128
 _HELPER_WARPS, _WARPGROUP = 2, 4
-_MIN_STAGES, _MAX_STAGES = 3, 10
+_MAX_STAGES, _MIN_STAGES_TO_SHARE_AN_SM = 10, 3
 _GRAPH_FIELDS_BYTES = 512  # barriers and tasks
 _RESERVED_BYTES = 1024  # the shared memory that the driver takes for each thread block
 
@@ -99,7 +99,7 @@ def _choose_graph(batch: int, n: int, element_bytes: int, device: DeviceInfo) ->
     # Wide tiles halve the traffic. In FP64 they are slower to factor, and padding costs more.
     if device.has_wgmma and (element_bytes == 4 or (pads_little and not is_chain_bound)):
         return Graph(_WIDE, 1, group, panel)
-    two_fit = _stages(_NARROW, element_bytes, _share_of(device, 2)) >= _MIN_STAGES
+    two_fit = _stages(_NARROW, element_bytes, _share_of(device, 2)) >= _MIN_STAGES_TO_SHARE_AN_SM
     return Graph(_NARROW, 2 if two_fit and not is_chain_bound else 1, group, panel)
 
 

@@ -30,7 +30,7 @@ KNOWN: dict[tuple[Any, ...], _Known] = {}
 
 def repeat(a: Any, upper: Any, precision: Any) -> tuple[Tensor, Tensor] | None:
     """For unchecked arguments: the factor and info, if nothing but known launches is needed."""
-    if is_watched() or type(a) is not Tensor or a.requires_grad or a.is_neg():
+    if is_watched() or type(a) is not Tensor or a.requires_grad or a.is_neg() or a._is_zerotensor():
         return None
     return run_if_known(a, upper, precision)
 
@@ -41,8 +41,6 @@ def run_if_known(a: Tensor, upper: Any, precision: Any) -> tuple[Tensor, Tensor]
         launches, device, factor_room, info_room = KNOWN[_key(a, upper, precision)]
         address = a.data_ptr()
     except (KeyError, RuntimeError, TypeError):  # also a tensor or an option that the checks will refuse
-        return None
-    if not address:  # it only stands for its values
         return None
     allocate = allocator_for(device)
     factor, info = allocate(*factor_room), allocate(*info_room)
