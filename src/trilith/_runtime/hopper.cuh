@@ -74,7 +74,8 @@ struct alignas(64) TileMap {
 inline unsigned long long descriptor_of(const void* first, int group_bytes, bool is_lines) {
   constexpr unsigned long long kUnit = 16, kQuarterBytes = 128, kSwizzled = 1ull << 62;
   const unsigned start = shared_address(first) / kUnit % (1 << 14);
-  return is_lines * kSwizzled | group_bytes / kUnit << 32 | kQuarterBytes / kUnit << 16 | start;
+  const auto inside_group = is_lines ? kSwizzled | 1 << 16 : kQuarterBytes / kUnit << 16;
+  return inside_group | group_bytes / kUnit << 32 | start;
 }
 
 // Products start between these two, and are then awaited as one.
@@ -94,12 +95,13 @@ void start_instruction(float (&sums)[kSums], unsigned long long left, unsigned l
 // The product of whole lines. The left groups start `left_spacing` lines apart.
 template <class Left, class Right, int kSums>
 void start_product(float (&sums)[kSums], const Line* left, int left_spacing, const Line* right, bool accumulates) {
-  const auto lefts = descriptor_of(left, left_spacing * sizeof(Line), true);
-  const auto rights = descriptor_of(right, kGroupLines * sizeof(Line), true);
   open_products();
 #pragma unroll
-  for (int quarter = 0; quarter < 4; ++quarter)
-    start_instruction(sums, lefts + 2 * quarter, rights + 2 * quarter, accumulates || quarter > 0);
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    const auto lefts = descriptor_of(left, left_spacing * sizeof(Line), true) + 2 * quarter;
+    const auto rights = descriptor_of(right, kGroupLines * sizeof(Line), true) + 2 * quarter;
+    start_instruction(sums, lefts, rights, accumulates || quarter > 0);
+  }
   close_products();
 }
 
