@@ -94,12 +94,14 @@ inline double estimate_rsqrt(double x) {
 }
 
 // A barrier among some warps of a thread block, which all name the same count. Barrier 0 is __syncthreads.
-// Its number is a constant, or the thread block would reserve all 16.
+// Its number is a constant, or the thread block would reserve all 16. A warp's lanes must reach it together.
 template <int kBarrier> void arrive_and_wait(int warps) {
+  __syncwarp();
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(warps * 32) : "memory");
 }
 
 template <int kBarrier> void arrive(int warps) {
+  __syncwarp();
   asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "r"(warps * 32) : "memory");
 }
 

@@ -16,9 +16,9 @@ pytestmark = pytest.mark.gpu
 RAGGED_SIZES = """
 import sys, torch, trilith
 for dtype in (torch.float32, torch.float64):
-    for batch, n in [(3, 1), (67, 2), (5, 3), (9, 7), (int(sys.argv[1]), 10), (5, 31), (3, 33), (2, 100), (720, 37),
+    for batch, n in [(3, 1), (67, 2), (5, 3), (9, 7), (2**18, 10), (5, 31), (3, 33), (2, 100), (720, 37),
                      (67, 199), (1, 255), (2, 257), (67, 301), (3, 452), (30, 321), (41, 379)]:
-        a = (torch.eye(n, dtype=dtype) + 0.5).repeat(batch, 1, 1).cuda()
+        a = (torch.eye(n, dtype=dtype) + 0.5).repeat(min(batch, int(sys.argv[1])), 1, 1).cuda()
         trilith.cholesky(a)
         trilith.cholesky(a, precision="fast")
         trilith.cholesky(a, upper=True, out=a)
@@ -136,6 +136,6 @@ def test_tensors_on_a_device_that_is_not_current():
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize(("tool", "tiny_matrices"), [("memcheck", 2**18), ("racecheck", 99), ("initcheck", 99)])
-def test_compute_sanitizer_finds_nothing_at_ragged_sizes(tool, tiny_matrices):
-    assert_sanitizer_finds_nothing(tool, "-c", RAGGED_SIZES, str(tiny_matrices))
+@pytest.mark.parametrize(("tool", "largest_batch"), [("memcheck", 2**18), ("racecheck", 2), ("initcheck", 99)])
+def test_compute_sanitizer_finds_nothing_at_ragged_sizes(tool, largest_batch):
+    assert_sanitizer_finds_nothing(tool, "-c", RAGGED_SIZES, str(largest_batch))

@@ -39,6 +39,5 @@ inline void announce(const Graph& graph, Shared& shared) {
     clear_mirror_image(graph.problem.l.matrix(task.matrix, graph.problem.n), task);
     arrive_and_wait<kWakeBarrier>(kTileBlocks + 1);
     if (lane() == 0) announce_slabs(graph, shared, task, round);
-    __syncwarp();
   }
 }

@@ -39,7 +39,7 @@ inline void feed(const Graph& graph, Shared& shared) {
     const Task task = uniform(graph.task_for(draw_ticket(*graph.tickets)));
     if (lane() == 0) shared.tasks[round % 2] = task;
     arrive<kTaskBarrier>(kTileBlocks + 1);
-    if (!task.exists()) return invite_later_work(), await_small_copies();
+    if (!task.exists()) return await_small_copies();
     feed_task(graph, task, cursor);
     shared.written[kTileBlocks - 2].await_end_of(round);  // a task drawn earlier would wait here while others are idle
   }

@@ -1,5 +1,6 @@
 """Which kernel factors a batch, and with what grid and workspace. A pure function of sizes and the device."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -25,7 +26,7 @@ _GRAPH_FIELDS_BYTES = 512  # barriers and tasks
 _RESERVED_BYTES = 1024  # the shared memory that the driver takes for each thread block
 
 # A group of matrices has enough rows to fill the GPU, and few enough that its packed tiles are reused from L2.
-_GROUP_ROWS = 32768
+_GROUP_ROWS, _GROUP_SLACK = 32768, 0.2
 
 # Costs of narrow tiles, as measured on an H100, in units of one product of two tiles.
 _TASK_COST = 8
@@ -90,10 +91,11 @@ def _in_block(batch: int, n: int, element_bytes: int, device: DeviceInfo) -> Pla
 
 
 def _choose_graph(batch: int, n: int, element_bytes: int, device: DeviceInfo) -> Graph:
-    group = _divide_up(batch, min(batch, max(1, round(batch * n / _GROUP_ROWS))))
+    groups = max(1, math.ceil(batch * n / _GROUP_ROWS - _GROUP_SLACK))
+    group = _divide_up(batch, groups)
     # Halfway through, each column of tiles reads a quarter of the matrix.
     times_l2 = group * n**2 / 4 * element_bytes / device.l2_cache
-    panel = 1 if times_l2 <= 1 else 2 if times_l2 <= 4 else 4
+    panel = 1 if times_l2 <= 0.75 else 2 if times_l2 <= 4 else 3
     is_chain_bound = _chain_is_the_limit(batch, n, device)
     pads_little = _divide_up(n, _WIDE) * _WIDE <= 1.05 * _divide_up(n, _NARROW) * _NARROW
     # Wide tiles halve the traffic. In FP64 they are slower to factor, and padding costs more.
