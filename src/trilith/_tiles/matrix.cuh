@@ -10,15 +10,16 @@ struct Matrix {
   bool is_row_major() const { return column_stride < row_stride; }
   Matrix transposed() const { return {data, column_stride, row_stride, n}; }
 
-  bool has_rows_of_words() const {
-    return column_stride == 1 && (Index(data) | (row_stride | n) * sizeof(Real)) % sizeof(Word) == 0;
+  template <class Unit> bool has_rows_of() const {
+    return column_stride == 1 && (Index(data) | (row_stride | n) * sizeof(Real)) % sizeof(Unit) == 0;
   }
 
   // A warp goes over the matrix's share of 16 rows by `width` columns, 32 columns at a time. It calls
   // `visit(row, first of the 32, column among them, address)`, counting from (top, left). Neighbouring lanes get
-  // neighbouring addresses: of a Word where rows are made of whole ones, and else of an entry.
+  // neighbouring addresses: of as many entries at a time as rows are made of.
   template <class Visit> void sweep(int top, int left, int width, Visit visit) const {
-    if (has_rows_of_words()) sweep_in<Word, kWarp / kWordEntries, true>(top, left, width, visit);
+    if (has_rows_of<Word>()) sweep_in<Word, kWarp / kWordEntries, true>(top, left, width, visit);
+    else if (kWordEntries > 2 && has_rows_of<Vector<2>>()) sweep_in<Vector<2>, kWarp / 2, true>(top, left, width, visit);
     else if (is_row_major()) sweep_in<Real, kWarp, true>(top, left, width, visit);
     else sweep_in<Real, kBlock, false>(top, left, width, visit);
   }

@@ -78,7 +78,7 @@ def cholesky_ex(
         raise ArgumentTypeError(f"out is a {type(out).__name__}, but a pair (L, info) is needed")
     if check_errors:
         RAISE_FIRST_FAILURE(results[1])
-    return CholeskyResult(*results)
+    return tuple.__new__(CholeskyResult, results)  # in half the time of its own constructor
 
 
 def _checked_input(A: Array, upper: bool, precision: Precision) -> Tensor:

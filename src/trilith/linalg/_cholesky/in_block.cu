@@ -12,10 +12,9 @@ struct alignas(128) Shared {
 };
 
 // A warp's row of blocks, from the caller's matrix to its scaled form.
-inline void load_scaled(Slot* slots, const Matrix& a, const Matrix& l, int warp, int side, Real* scales) {
+inline void load_scaled(Slot* slots, const Matrix& a, int warp, int side, Real* scales) {
   const int top = warp * kBlock, blocks = warp < side ? warp + 1 : 0;
   start_copying_blocks(slots, blocks, a, top, 0);
-  clear_above(l, 0, side, warp);
   await_small_copies(), __syncwarp();
   if (lane() < kBlock) scales[top + lane()] = scale_for(top + lane() < a.n ? slots[warp].at(lane(), lane()) : 1);
   __syncthreads();
@@ -34,8 +33,11 @@ cholesky_in_block(const Problem problem) {
   invite_later_work();
   await_earlier_work();
 
-  load_scaled(row_of(square.slots, player.warp), a, l, player.warp, side, shared.scales);
-  square.factor_into({l, 0, 0, shared.trays() + player.warp}, player, [](int, Slot*, const PackedRow&) {});
+  load_scaled(row_of(square.slots, player.warp), a, player.warp, side, shared.scales);
+  square.factor_into({l, 0, 0, shared.trays() + player.warp}, player, [&](int column, Slot*, const PackedRow&) {
+    // Zeros that share a sector with the factor are cheaper if both reach memory together. The last pair has most time.
+    if (player.pair() == warps / 2 - 1) clear_above(l, 0, side, column);
+  });
   __syncthreads();
   if (threadIdx.x == 0) problem.info[blockIdx.x] = shared.failure == kNoFailure ? 0 : shared.failure;
 }

@@ -1,30 +1,30 @@
-// Matrices up to WIDTH <= 32 wide. WIDTH lanes factor each, a row to a lane, so several share a warp.
+// Matrices of order up to LENGTH <= WIDTH <= 32. WIDTH lanes factor each, a row to a lane, so several share a warp.
 #include "linalg/_cholesky/arguments.cuh"
 
-constexpr int kWidth = WIDTH;
+constexpr int kWidth = WIDTH, kLength = LENGTH;
 constexpr int kThreads = 128;
 
-using Line = Vector<kWidth>;
+using Line = Vector<kLength>;
 
 // One matrix's shared memory.
 struct Scratch {
-  Line pivot_columns[2];            // two in turn, which saves a barrier a pivot
+  Vector<kWidth> pivot_columns[2];  // two in turn, which saves a barrier a pivot
   Real square[kWidth][kWidth + 1];  // padded against bank conflicts
 };
 
 inline int own_line() { return threadIdx.x % kWidth; }
 
 inline void transpose(Line& line, Scratch& scratch) {
-  UNROLLED for (int k = 0; k < kWidth; ++k) scratch.square[own_line()][k] = line.at[k];
+  UNROLLED for (int k = 0; k < kLength; ++k) scratch.square[own_line()][k] = line.at[k];
   __syncwarp();
-  UNROLLED for (int k = 0; k < kWidth; ++k) line.at[k] = scratch.square[k][own_line()];
+  UNROLLED for (int k = 0; k < kLength; ++k) line.at[k] = scratch.square[k][own_line()];
   __syncwarp();
 }
 
 // Entries `first` to `end` of a line that starts at `entry`. The others are zero.
 inline Line load_line(const Real* entry, Index stride, int first, int end) {
   Line line;
-  UNROLLED for (int k = 0; k < kWidth; ++k, entry += stride) line.at[k] = first <= k && k < end ? *entry : 0;
+  UNROLLED for (int k = 0; k < kLength; ++k, entry += stride) line.at[k] = first <= k && k < end ? *entry : 0;
   return line;
 }
 
@@ -45,7 +45,7 @@ inline void store_row(Line& line, Real root, const Matrix& l, bool exists, Scrat
   if (!exists || own >= l.n) return;
   const Matrix by_lines = l.is_row_major() ? l.transposed() : l;
   Real* entry = by_lines.address(own, 0);
-  UNROLLED for (int k = 0; k < kWidth; ++k, entry += by_lines.column_stride)
+  UNROLLED for (int k = 0; k < kLength; ++k, entry += by_lines.column_stride)
     if (k < l.n) *entry = k == own ? root : line.at[k];
 }
 
@@ -54,11 +54,11 @@ inline Real eliminate(Line& row, int k, Scratch& scratch) {
   const Real pivot = __shfl_sync(kAllLanes, row.at[k], k, kWidth), entry = row.at[k] * rsqrt(pivot);
   row.at[k] = own_line() > k ? entry : 0;
 
-  Line& column = scratch.pivot_columns[k % 2];
+  Vector<kWidth>& column = scratch.pivot_columns[k % 2];
   column.at[own_line()] = entry;
   __syncwarp();
-  const Line below = column;
-  UNROLLED for (int later = k + 1; later < kWidth; ++later) row.at[later] = fma(-entry, below.at[later], row.at[later]);
+  const Vector<kWidth> below = column;
+  UNROLLED for (int later = k + 1; later < kLength; ++later) row.at[later] = fma(-entry, below.at[later], row.at[later]);
   return pivot;
 }
 
@@ -79,8 +79,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 32 / sizeof(Real)) choles
 
   Line row = load_row(problem.a.matrix(index, n), exists, scratch);
   Real own_pivot = 1;
-  UNROLLED for (int k = 0; k < kWidth; ++k) {
-    if (k > kWidth / 2 && k % 2 == 0 && k >= n) break;
+  UNROLLED for (int k = 0; k < kLength; ++k) {
     const Real pivot = eliminate(row, k, scratch);
     if (own_line() >= k) own_pivot = pivot;
   }

@@ -23,7 +23,7 @@ def _fill(factor: Tensor, info: Tensor, a: Tensor, upper: bool, precision: Preci
 
 
 def _compute(a: Tensor, upper: bool, precision: Precision) -> tuple[Tensor, Tensor]:
-    if results := repeats.run_if_known(a, upper, precision):
+    if results := repeats.repeat(a, upper, precision):
         return results
     factor, info = _allocate(a)
     _fill(factor, info, a, upper, precision)

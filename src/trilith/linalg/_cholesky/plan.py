@@ -74,7 +74,7 @@ def _in_warp(batch: int, n: int, element_bytes: int, device: DeviceInfo) -> Plan
     width = max(2, 1 << (n - 1).bit_length())
     matrices = _IN_WARP_THREADS // width
     scratch_bytes = (2 * width + width * (width + 1)) * element_bytes
-    kernel = _kernel("in_warp", element_bytes, device, WIDTH=width)
+    kernel = _kernel("in_warp", element_bytes, device, WIDTH=width, LENGTH=min(width, 4 * _divide_up(n, 4)))
     return Plan(Launch(kernel, _divide_up(batch, matrices), _IN_WARP_THREADS, matrices * scratch_bytes))
 
 

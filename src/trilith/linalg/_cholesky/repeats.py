@@ -30,13 +30,10 @@ KNOWN: dict[tuple[Any, ...], _Known] = {}
 
 def repeat(a: Any, upper: Any, precision: Any) -> tuple[Tensor, Tensor] | None:
     """For unchecked arguments: the factor and info, if nothing but known launches is needed."""
-    if is_watched() or type(a) is not Tensor or a.requires_grad or a.is_neg() or a._is_zerotensor():
+    if is_watched() or type(a) is not Tensor or a.is_neg() or a._is_zerotensor():
         return None
-    return run_if_known(a, upper, precision)
-
-
-def run_if_known(a: Tensor, upper: Any, precision: Any) -> tuple[Tensor, Tensor] | None:
-    """The same for a tensor that is only to be read."""
+    if a.requires_grad and torch.is_grad_enabled():
+        return None
     try:
         launches, device, factor_room, info_room = KNOWN[_key(a, upper, precision)]
         address = a.data_ptr()
