@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from support.emulator import Emulator
+from support.plans import forget_plans
 
 import trilith
-from trilith._gemm import launches, plan, repeats
+from trilith._gemm import plan
 from trilith._runtime import launcher
 
 pytest.register_assert_rewrite("support.contract", "support.products")
@@ -90,12 +91,6 @@ def always_packs(monkeypatch):
     forget_plans()
     yield
     forget_plans()
-
-
-def forget_plans():
-    plan.choose_plan.cache_clear()
-    launches.launches_for.cache_clear()
-    repeats.KNOWN.clear()
 
 
 @pytest.fixture

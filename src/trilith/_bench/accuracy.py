@@ -40,15 +40,16 @@ def _row_sums(a: Tensor, lower: Tensor, size_of: Callable[[Tensor], Tensor]) -> 
     """For L L^T - A and for A, both scaled alike: the sizes of the entries, summed along each row."""
     n = a.shape[-1]
     sums = a.new_zeros(2, *a.shape[:-1], dtype=torch.float64)
-    if a.numel():
-        panel_elements = max(_MIN_PANEL_ELEMENTS, a.numel() // _PANELS)
-        together, height = max(1, panel_elements // n**2), math.ceil(panel_elements / n)
-        matrices = (each.reshape(-1, n, n).split(together) for each in (a, lower))
-        for part, *operands in zip(sums.view(2, -1, n).split(together, 1), *matrices, strict=True):
-            for top, left, blocks in _lower_blocks(operands[0], operands[1], height):
-                sizes = size_of(blocks)
-                part[..., top : top + height] += sizes.tril(top - left).sum(-1)
-                part[..., left : left + height] += sizes.tril(top - left - 1).sum(-2)  # the mirror image
+    if a.numel() == 0:
+        return sums[0], sums[1]
+    panel_elements = max(_MIN_PANEL_ELEMENTS, a.numel() // _PANELS)
+    together, height = max(1, panel_elements // n**2), math.ceil(panel_elements / n)
+    a_parts, lower_parts = (each.reshape(-1, n, n).split(together) for each in (a, lower))
+    for part, a_part, lower_part in zip(sums.view(2, -1, n).split(together, 1), a_parts, lower_parts, strict=True):
+        for top, left, blocks in _lower_blocks(a_part, lower_part, height):
+            sizes = size_of(blocks)
+            part[..., top : top + height] += sizes.tril(top - left).sum(-1)
+            part[..., left : left + height] += sizes.tril(top - left - 1).sum(-2)  # the mirror image
     return sums[0], sums[1]
 
 

@@ -8,7 +8,6 @@ from trilith._gemm.kernels.gather import GATHERED_COLUMNS, GATHERED_ROWS, gather
 from trilith._gemm.kernels.matrices import ABSENT, Matrices
 from trilith._gemm.kernels.planes import Planes
 from trilith._gemm.kernels.product import Problem, Schedule, product_kernel
-from trilith._gemm.kernels.stream import starts_early
 from trilith._gemm.packing import NOT_PACKED, pack
 from trilith._gemm.plan import RESERVED_SHARED_BYTES, THIN_ROWS, GemmPlan
 from trilith._gemm.ring.launch import ring_launch
@@ -16,7 +15,7 @@ from trilith._gemm.sizes import Sizes
 from trilith._gemm.tile_maps import with_tile_map
 from trilith._gemm.workspace import Workspace, round_up
 from trilith._runtime.arguments import ALIGNMENT, Count, Fixed
-from trilith._runtime.device import DeviceInfo
+from trilith._runtime.device import DeviceInfo, starts_early
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.kernel import Launch
 from trilith._runtime.sequence import Launches

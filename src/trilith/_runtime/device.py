@@ -64,7 +64,7 @@ _TYPICAL_CARDS = (
 ARCHITECTURES = {card.architecture: card for card in _TYPICAL_CARDS}
 
 
-def starts_kernels_early(device: DeviceInfo) -> bool:
+def starts_early(device: DeviceInfo) -> bool:
     """Whether a kernel can be launched while the one before it still runs."""
     return device.capability >= (9, 0)
 

@@ -23,7 +23,8 @@ def broadcast_shapes(first: Sequence[int], second: Sequence[int]) -> tuple[int, 
     return tuple(result)
 
 
-def batch_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+@functools.lru_cache(maxsize=4096)
+def batch_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
     """The distance between consecutive matrices of the flattened batch, or None if it varies."""
     axes = [(size, stride) for size, stride in zip(shape[:-2], strides, strict=False) if size > 1]
     if any(outer != size * stride for (_, outer), (size, stride) in pairwise(axes)):

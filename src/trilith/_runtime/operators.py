@@ -19,7 +19,7 @@ from trilith._runtime.errors import UnsupportedArgumentError
 OPERATORS: dict[str, "Operator"] = {}
 
 _library = torch.library.Library("trilith", "DEF")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def is_plain_call(*arguments: Any) -> bool:
     if is_watched():
         return False
     for argument in arguments:
-        if type(argument) in _PLAIN_TYPES:
+        if type(argument) in PLAIN_TYPES:
             if (
                 (argument.requires_grad and torch.is_grad_enabled())
                 or argument.is_neg()

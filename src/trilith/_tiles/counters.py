@@ -5,7 +5,7 @@ import math
 import torch
 
 from trilith._runtime.arguments import Pointer
-from trilith._runtime.device import DeviceInfo, starts_kernels_early
+from trilith._runtime.device import DeviceInfo, starts_early
 from trilith._runtime.kernel import Kernel, Launch, struct_of
 
 COUNTERS = Pointer("counters", torch.int32)
@@ -19,5 +19,5 @@ _THREADS = 256
 
 def clearing_launch(count: int, device: DeviceInfo) -> Launch:
     """What must run just before a kernel that uses so many."""
-    kernel = Kernel("_tiles/clear_counters.cu", "clear_counters", (("REAL_BITS", 32),), starts_kernels_early(device))
+    kernel = Kernel("_tiles/clear_counters.cu", "clear_counters", (("REAL_BITS", 32),), starts_early(device))
     return Launch(kernel, math.ceil(count / _THREADS), _THREADS, 0, struct_of([], COUNTERS, count))

@@ -8,14 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from trilith._gemm.kernels.epilogue import Epilogue
-from trilith._gemm.kernels.stream import starts_early
 from trilith._gemm.layouts import Described, Operands, describe, size_along
 from trilith._gemm.operators import multiply_into
 from trilith._gemm.request import Product, Term
 from trilith._gemm.support import check_device_supports
 from trilith._runtime import launcher
 from trilith._runtime.arguments import Count, Fixed
-from trilith._runtime.device import DeviceInfo
+from trilith._runtime.device import DeviceInfo, starts_early
 from trilith._runtime.sequence import Launches
 from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
 from trilith.blas._kernels import SIDE, fill_out_kernel, geam_kernel, substitute_kernel

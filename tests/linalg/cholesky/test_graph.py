@@ -7,16 +7,12 @@ import torch
 from support.contract import assert_meets_contract
 from support.emulator import Emulator
 from support.matrices import damped_gram
+from support.plans import forget_plans
 
 import trilith
 from trilith._bench.accuracy import backward_errors
 from trilith._runtime import launcher
-from trilith.linalg._cholesky import kernels, plan, repeats
-
-
-def forget_plans():
-    kernels.launches_for.cache_clear()
-    repeats.KNOWN.clear()
+from trilith.linalg._cholesky import plan
 
 
 @pytest.fixture

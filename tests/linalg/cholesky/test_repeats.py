@@ -39,6 +39,8 @@ def test_options_are_still_checked(known, options):
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 def test_other_kinds_of_tensor_are_still_told_apart(known):
     assert trilith.cholesky(known.clone().requires_grad_()).grad_fn
+    assert trilith.cholesky(torch.nn.Parameter(known)).grad_fn
+    assert torch.equal(trilith.cholesky(torch.nn.Parameter(known, requires_grad=False)), trilith.cholesky(known))
     assert trilith.cholesky_ex(known._neg_view()).info.tolist() == [1, 1]
     assert trilith.cholesky_ex(known.to("meta")).L.is_meta
     zeros = torch._efficientzerotensor((3, 5, 5), dtype=known.dtype, device=known.device)

@@ -48,18 +48,14 @@ class Emulator(Launcher):
             ctypes.memset(values[WORKSPACE], NAN_BYTE, WORD_BYTES * launches.workspace_words)
             ctypes.memset(values[WORKSPACE], 0, WORD_BYTES * launches.zeroed_words)
         for launch in launches.kernels:
+            self.launches.append(launch)
+            self.seed += 1
             if isinstance(launch, TritonLaunch):
-                self.note(launch)
                 interpret(launch, values, self.seed)
             else:
                 self.emulate(launch, launch.fields(values, encode_tile_map))
 
-    def note(self, launch):
-        self.launches.append(launch)
-        self.seed += 1
-
     def emulate(self, launch, fields):
-        self.note(launch)
         assert launch.shared_bytes <= self.describe(0).shared_memory
         run = load(self.source_of(launch.kernel) + EXPORT.format(entry=launch.kernel.entry))
         struct = (ctypes.c_int64 * len(fields))(*fields)

@@ -4,13 +4,6 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from trilith._runtime.device import DeviceInfo
-
-
-def starts_early(device: DeviceInfo) -> bool:
-    """Whether a kernel can be launched while the one before it still runs."""
-    return device.capability >= (9, 0)
-
 
 @triton.jit
 def await_earlier_work(starts_early: tl.constexpr, invites_next: tl.constexpr) -> None:

@@ -19,19 +19,17 @@ from trilith.linalg._cholesky.plan import plan_cholesky
 
 Strides = tuple[int, ...]
 
-_batch_stride = functools.lru_cache(maxsize=1024)(batch_stride)
-
 
 def factor_into(factor: Tensor, info: Tensor, a: Tensor, upper: bool, precision: Precision) -> None:
     """Factor a batch that is not empty. `factor` is `a` itself or apart from it."""
     shape, device = a.shape, a.get_device()
-    if _batch_stride(shape, factor.stride()) is None or not info.is_contiguous():
+    if batch_stride(shape, factor.stride()) is None or not info.is_contiguous():
         dense_factor, dense_info = a.new_empty(shape), info.new_empty(info.shape)
         factor_into(dense_factor, dense_info, a, upper, precision)
         factor.copy_(dense_factor)
         info.copy_(dense_info)
         return
-    if _batch_stride(shape, a.stride()) is None:
+    if batch_stride(shape, a.stride()) is None:
         a = factor.copy_(a)
 
     values = {"a": a.data_ptr(), "l": factor.data_ptr(), "info": info.data_ptr()}

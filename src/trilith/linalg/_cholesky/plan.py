@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trilith._runtime.device import DeviceInfo, starts_kernels_early
+from trilith._runtime.device import DeviceInfo, starts_early
 from trilith._runtime.errors import UnsupportedDeviceError
 from trilith._runtime.kernel import Kernel, Launch
 from trilith._runtime.operands import Precision
@@ -145,7 +145,7 @@ def _share_of(device: DeviceInfo, blocks_per_sm: int) -> int:
 def _kernel(name: str, element_bytes: int, device: DeviceInfo, **defines: int | str) -> Kernel:
     all_defines = {"REAL_BITS": 8 * element_bytes, **defines}
     path, entry = f"linalg/_cholesky/{name}.cu", f"cholesky_{name}"
-    return Kernel(path, entry, tuple(all_defines.items()), waits_for_earlier_work=starts_kernels_early(device))
+    return Kernel(path, entry, tuple(all_defines.items()), waits_for_earlier_work=starts_early(device))
 
 
 def _triangular(side: int) -> int:

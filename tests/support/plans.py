@@ -1,0 +1,14 @@
+"""For tests that change how plans are chosen."""
+
+from trilith._gemm import launches, plan
+from trilith._gemm import repeats as product_repeats
+from trilith.linalg._cholesky import kernels
+from trilith.linalg._cholesky import repeats as cholesky_repeats
+
+
+def forget_plans():
+    plan.choose_plan.cache_clear()
+    launches.launches_for.cache_clear()
+    product_repeats.KNOWN.clear()
+    kernels.launches_for.cache_clear()
+    cholesky_repeats.KNOWN.clear()
