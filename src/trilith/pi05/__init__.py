@@ -1,0 +1,5 @@
+"""The pi0.5 robot policy: camera images, a prompt and the robot's state in, a chunk of actions out."""
+
+from trilith.pi05._errors import CheckpointError
+
+__all__ = ["CheckpointError"]
