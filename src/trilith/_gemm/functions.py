@@ -15,6 +15,7 @@ from trilith._gemm.repeats import Call
 from trilith._gemm.request import ACTIVATIONS, GATED_ACTIVATIONS, Product, Term
 from trilith._gemm.sizes import Sizes
 from trilith._gemm.support import ALL_TYPES, FP8_TYPES, check_device_supports
+from trilith._runtime.access import writes
 from trilith._runtime.device import Device, device_info
 from trilith._runtime.errors import ArgumentError, UnsupportedArgumentError
 from trilith._runtime.operands import Array, Precision, as_input, as_writable, check_precision
@@ -22,6 +23,7 @@ from trilith._runtime.operators import Operator
 from trilith._runtime.outputs import Output, as_output, check_apart, copy_into, run_into
 
 
+@writes("out")
 def matmul(
     a: Array,
     b: Array,
@@ -63,6 +65,7 @@ def matmul(
     return remember(call, Product(*arguments), result)
 
 
+@writes("out")
 def linear(
     x: Array,
     weight: Array,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trilith._gemm.checks import Scalar, as_operand, check_alike, product_shape
 from trilith._runtime import launcher
+from trilith._runtime.access import writes
 from trilith._runtime.arguments import ALIGNMENT, Pointer
 from trilith._runtime.errors import ArgumentError, ArgumentTypeError
 from trilith._runtime.kernel import Kernel, Launch, struct_of
@@ -24,6 +25,7 @@ _TABLE_ENTRIES = 504  # a launch's arguments can take 4 KiB
 _WRITE_TABLE = Launch(Kernel("blas/write_table.cu", "write_table", (("ENTRIES", _TABLE_ENTRIES),)), 1, 128, 0)
 
 
+@writes("c_list")
 def gemm_batched(
     a_list: Sequence[Array],
     b_list: Sequence[Array],

@@ -12,12 +12,14 @@ from trilith._gemm.definition import sum_type
 from trilith._gemm.operators import PRODUCT, remember
 from trilith._gemm.repeats import Call
 from trilith._gemm.support import ALL_TYPES, FLOAT_TYPES
+from trilith._runtime.access import writes
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.operands import Array, Precision
 from trilith.blas._arguments import as_pair, filled_out, sided_shape, triangle_named
 from trilith.blas._update import checked_update
 
 
+@writes("c")
 def gemm(
     a: Array,
     b: Array,
@@ -40,6 +42,7 @@ def gemm(
     return remember(call, product, update.run(product))
 
 
+@writes("c")
 def symm(
     a: Array,
     b: Array,
@@ -59,6 +62,7 @@ def symm(
     return update.run(update.product(whole, b) if left else update.product(b, whole.mT))
 
 
+@writes("c")
 def syrk(
     a: Array,
     c: Array | None = None,
@@ -74,6 +78,7 @@ def syrk(
     return syrkx(a, a, c, upper=upper, alpha=alpha, beta=beta, precision=precision, out_dtype=out_dtype)
 
 
+@writes("c")
 def syrkx(
     a: Array,
     b: Array,
@@ -91,6 +96,7 @@ def syrkx(
     return update.run(update.product(a, b.mT, c_triangle=triangle_named(upper)))
 
 
+@writes("c")
 def syr2k(
     a: Array,
     b: Array,

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from trilith._gemm.checks import Scalar, as_scalar
 from trilith._gemm.repeats import Call
+from trilith._runtime.access import writes
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.layouts import broadcast_shapes
 from trilith._runtime.operands import Array
@@ -12,6 +13,7 @@ from trilith.blas._arguments import as_pair, checked_output
 from trilith.blas._operators import GEAM, steps_for
 
 
+@writes("out")
 def geam(a: Array, b: Array, *, alpha: Scalar = 1, beta: Scalar = 1, out: Array | None = None) -> Tensor:
     """Return `alpha * a + beta * b`. A zero factor leaves out its operand, even NaN. `out` may be `a` or `b`."""
     call = Call("geam", a=a, b=b, alpha=alpha, beta=beta, out=out)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from trilith._gemm.checks import Scalar, as_scalar, result_type
 from trilith._gemm.support import WIDE_TYPES
+from trilith._runtime.access import writes
 from trilith._runtime.layouts import same_view
 from trilith._runtime.operands import Array, Precision, check_flag, check_precision
 from trilith._runtime.operators import is_plain_call
@@ -14,6 +15,7 @@ from trilith.blas._operators import TRSM
 from trilith.blas._update import Update
 
 
+@writes("out")
 def trmm(
     a: Array,
     b: Array,
@@ -40,6 +42,7 @@ def trmm(
     return _as_given(update.run(update.product(whole, b, a_triangle=triangle)), left, output)
 
 
+@writes("out")
 def trsm(
     a: Array,
     b: Array,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trilith._runtime import operands
+from trilith._runtime.access import writes
 from trilith._runtime.errors import ArgumentTypeError
 from trilith._runtime.operands import Array, Precision
 from trilith._runtime.operators import on_own_shards
@@ -25,6 +26,7 @@ class CholeskyResult(NamedTuple):
     """int32, of the batch's shape: 0, or the order of the first leading minor that is not positive definite."""
 
 
+@writes("out")
 def cholesky(A: Array, *, upper: bool = False, precision: Precision = "full", out: Array | None = None) -> Tensor:
     """Factor symmetric positive definite matrices as `L @ L.mT`.
 
@@ -51,6 +53,7 @@ def cholesky(A: Array, *, upper: bool = False, precision: Precision = "full", ou
     return factor
 
 
+@writes("out")
 def cholesky_ex(
     A: Array,
     *,

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from trilith._runtime.access import only_reads, writes
 from trilith._runtime.operands import Array, as_square, check_flag
 from trilith._runtime.operators import Operator
 from trilith._runtime.outputs import as_output, check_apart, run_into
@@ -22,6 +23,7 @@ from trilith.linalg._solves.operators import (
 )
 
 
+@writes("out")
 def solve_triangular(
     A: Array, B: Array, *, upper: bool, left: bool = True, unitriangular: bool = False, out: Array | None = None
 ) -> Tensor:
@@ -42,6 +44,7 @@ def solve_triangular(
     return _run(SOLVE_TRIANGULAR, {"A": a, "B": as_right_hand_side(B, "A", a, left)}, flags, out)
 
 
+@writes("out")
 def cholesky_solve(B: Array, L: Array, upper: bool = False, *, out: Array | None = None) -> Tensor:
     """Return `X` with `L @ L.mT @ X = B`, as `torch.cholesky_solve` does.
 
@@ -59,6 +62,7 @@ def cholesky_solve(B: Array, L: Array, upper: bool = False, *, out: Array | None
     )
 
 
+@writes("out")
 def cholesky_inverse(L: Array, upper: bool = False, *, out: Array | None = None) -> Tensor:
     """Return the inverse of `L @ L.mT`, whole and exactly symmetric, as `torch.cholesky_inverse` does.
 
@@ -72,6 +76,7 @@ def cholesky_inverse(L: Array, upper: bool = False, *, out: Array | None = None)
     return _run(CHOLESKY_INVERSE, {"L": as_square("L", L)}, _checked_flags(upper=upper), out)
 
 
+@only_reads
 def triangular_inverse(A: Array, *, upper: bool, unitriangular: bool = False) -> Tensor:
     """Return the inverses of triangular matrices, with zeros in the other triangle.
 

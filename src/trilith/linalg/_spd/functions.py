@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from trilith._runtime.access import only_reads
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.operands import Array, as_input, as_square
 from trilith.linalg._solves.checks import as_right_hand_side
@@ -9,6 +10,7 @@ from trilith.linalg._spd.factoring import ResultWithInfo, constant_factor, resul
 from trilith.linalg._spd.operators import LOGDET_SPD, SOLVE_SPD
 
 
+@only_reads
 def solve_spd(A: Array, B: Array) -> Tensor:
     """Return `X` with `A @ X = B`, for symmetric positive definite `A`.
 
@@ -24,6 +26,7 @@ def solve_spd(A: Array, B: Array) -> Tensor:
     return result_or_raise("solve_spd", solve_spd_ex(A, B))
 
 
+@only_reads
 def solve_spd_ex(A: Array, B: Array) -> ResultWithInfo:
     """Solve as `solve_spd` does, but report failures in `info`, without waiting for the GPU."""
     a, b = as_square("A", A), as_input("B", B)
@@ -36,6 +39,7 @@ def solve_spd_ex(A: Array, B: Array) -> ResultWithInfo:
     return ResultWithInfo(x.squeeze(-1) if is_vector else x, info)
 
 
+@only_reads
 def logdet_spd(A: Array) -> Tensor:
     """Return the logarithms of the determinants of symmetric positive definite matrices.
 
@@ -50,6 +54,7 @@ def logdet_spd(A: Array) -> Tensor:
     return result_or_raise("logdet_spd", logdet_spd_ex(A))
 
 
+@only_reads
 def logdet_spd_ex(A: Array) -> ResultWithInfo:
     """As `logdet_spd`, but report failures in `info`, without waiting for the GPU."""
     a = as_square("A", A)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trilith._gemm.checks import check_alike
+from trilith._runtime.access import only_reads
 from trilith._runtime.errors import ArgumentError, ArgumentTypeError
 from trilith._runtime.layouts import broadcast_shapes
 from trilith._runtime.operands import Array, as_input, as_square
@@ -15,6 +16,7 @@ from trilith.linalg._spd.factoring import ResultWithInfo, constant_factor, resul
 from trilith.linalg._spd.operators import GAUSSIAN_LOG_PROB, log_density
 
 
+@only_reads
 def gaussian_log_prob(
     y: Array, covariance: Array | None = None, *, factor: Array | None = None, mean: Array | None = None
 ) -> Tensor:
@@ -36,6 +38,7 @@ def gaussian_log_prob(
     return result_or_raise("gaussian_log_prob", gaussian_log_prob_ex(y, covariance, factor=factor, mean=mean))
 
 
+@only_reads
 def gaussian_log_prob_ex(
     y: Array, covariance: Array | None = None, *, factor: Array | None = None, mean: Array | None = None
 ) -> ResultWithInfo:

@@ -6,6 +6,7 @@ Factoring A from its last row up gives A = M^T M with a lower triangular M. So A
 import torch
 from torch import Tensor
 
+from trilith._runtime.access import writes
 from trilith._runtime.errors import ArgumentTypeError
 from trilith._runtime.operands import Array, as_square, check_flag
 from trilith._runtime.operators import on_own_shards
@@ -15,6 +16,7 @@ from trilith.linalg._solves.operators import TRIANGULAR_INVERSE
 from trilith.linalg._spd.factoring import ResultWithInfo, result_or_raise
 
 
+@writes("out")
 def inverse_cholesky(A: Array, *, upper: bool = False, out: Array | None = None) -> Tensor:
     """Return the Cholesky factor of the inverse of `A`, by one factorisation and one triangular inverse.
 
@@ -31,6 +33,7 @@ def inverse_cholesky(A: Array, *, upper: bool = False, out: Array | None = None)
     return result_or_raise("inverse_cholesky", _inverse_factor(A, upper, {} if out is None else {"out": out}))
 
 
+@writes("out")
 def inverse_cholesky_ex(
     A: Array, *, upper: bool = False, out: Array | tuple[Array, Array] | None = None
 ) -> ResultWithInfo:
