@@ -15,6 +15,13 @@ def await_earlier_work(starts_early: tl.constexpr, invites_next: tl.constexpr) -
 
 
 @triton.jit
+def invite_later_work(starts_early: tl.constexpr) -> None:
+    """Let the next kernel start even before earlier work is done. It still waits for all of that."""
+    if starts_early:
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch(at: tl.tensor, wanted: tl.tensor) -> None:
     """Ask L2 for cache lines. It reads no value, so it may come before `await_earlier_work`."""
     code: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.s32 $0, 0; }"
