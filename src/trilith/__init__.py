@@ -1,6 +1,6 @@
 """Dense linear algebra on NVIDIA tensor cores, called from PyTorch."""
 
-from trilith import blas
+from trilith import blas, nn
 from trilith._dropin.switch import Acceleration, accelerate
 from trilith._gemm.functions import linear, matmul, plan_gemm
 from trilith._gemm.plan import GemmPlan
@@ -66,6 +66,7 @@ __all__ = [
     "logdet_spd",
     "logdet_spd_ex",
     "matmul",
+    "nn",
     "plan_gemm",
     "shutdown",
     "solve_spd",

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from trilith._gemm.request import GATED_ACTIVATIONS, Product, Term
 
-_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+ACTIVATION_FORMULAS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "relu": functional.relu,
     "silu": functional.silu,
@@ -26,16 +26,21 @@ def multiply_into(out: Tensor, product: Product) -> None:
         values = values + product.bias.to(wide)
     if product.activation in GATED_ACTIVATIONS:
         gates, ups = values.tensor_split(2, -1)
-        values = _ACTIVATIONS[GATED_ACTIVATIONS[product.activation]](gates) * ups
+        values = ACTIVATION_FORMULAS[GATED_ACTIVATIONS[product.activation]](gates) * ups
     else:
-        values = _ACTIVATIONS[product.activation](values)
+        values = ACTIVATION_FORMULAS[product.activation](values)
     values = plus_addend(times(values, product.gate), product.alpha, product.beta, product.addend)
     if product.out_scale is not None:
         values = values / _as_tensor(product.out_scale, values)
-    if out.itemsize == 1:
-        values = values.clamp(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max)
-    values = values.to(out.dtype)
+    values = rounded_to(values, out.dtype)
     out.copy_(values if product.out_triangle is None else values.where(triangle_of(out, product.out_triangle), out))
+
+
+def rounded_to(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP8 saturates, and NaN stays NaN."""
+    if dtype.itemsize == 1:
+        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return values.to(dtype)
 
 
 def sum_type(dtype: torch.dtype) -> torch.dtype:

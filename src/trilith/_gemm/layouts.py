@@ -61,7 +61,7 @@ class Operands:
         """Then the launch is the cost, so one compilation that knows nothing of layouts serves them all."""
         dimensions = len(self.layouts["out"].shape)
         self.rows = self._axis(-2)
-        self.batch = _merged(self._axis(axis) for axis in range(-3, -dimensions - 1, -1))
+        self.batch = merged(self._axis(axis) for axis in range(-3, -dimensions - 1, -1))
 
     @property
     def members(self) -> int:
@@ -75,7 +75,7 @@ class Operands:
     def fold_batch_into_rows(self, shared: str) -> None:
         """Make one tall matrix of the members that have the same `shared` operand and follow each other in memory."""
         rows = Axis(self.rows.size, {**self.rows.strides, shared: 0})
-        axes = _merged([rows, *self.batch])
+        axes = merged([rows, *self.batch])
         if axes and axes[0].strides[shared] == 0:
             self.rows = Axis(axes[0].size, {**axes[0].strides, shared: self.rows.strides[shared]})
             self.batch = axes[1:]
@@ -108,7 +108,7 @@ def size_along(size: int, *strides: int) -> Count:
     return Count(size, counts_vectors=1 in strides)
 
 
-def _merged(axes: Iterable[Axis]) -> list[Axis]:
+def merged(axes: Iterable[Axis]) -> list[Axis]:
     """Axes, innermost first, with neighbours joined where every operand allows it."""
     result: list[Axis] = []
     for axis in axes:

@@ -3,6 +3,7 @@
 An operator is declared once. PyTorch's dispatcher, autograd, vmap, compiler and DTensor all learn of it from that.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class Operator:
 
     name: str
     schema: str
-    """PyTorch's notation. Tensors are only read, the first argument is one, and a float may stand for another."""
+    """PyTorch's notation. The first argument is a tensor, and a float may stand for another that is only read."""
     compute: Callable[..., Any]
     """Runs on plain tensors."""
     allocate: Callable[..., Any]
@@ -44,6 +45,8 @@ class Operator:
     """As `compute`, but into plain tensors, which it takes before the schema's arguments."""
     is_a_check: bool = False
     """It waits for the GPU in order to raise, so a compiler may neither drop it nor put it in a CUDA graph."""
+    can_be_sharded: bool = True
+    """Its tensors are batches of matrices, so that each rank can take its own."""
 
     def __call__(self, *arguments: Any) -> Any:
         """Run the operator, through only those layers that this call needs."""
@@ -58,11 +61,14 @@ class Operator:
     def dispatch(self, *arguments: Any) -> Any:
         """Run the operator where autograd, transforms, modes and tensor subclasses can see it."""
         if _has_dtensor(arguments):
+            if not self.can_be_sharded:
+                raise UnsupportedArgumentError("an argument is a DTensor, but this function needs its to_local()")
             from trilith._runtime.sharding import run_on_shards
 
             return run_on_shards(self, arguments, None if self.is_a_check else self.allocate)
         arguments = tuple(
-            _as_tensor(x, arguments[0]) if isinstance(x, (float, torch.SymFloat)) else x for x in arguments
+            _as_tensor(x, arguments[0]) if takes_tensor and isinstance(x, (float, torch.SymFloat)) else x
+            for x, takes_tensor in zip(arguments, self._takes_tensors, strict=False)
         )
         transforms = [interpreter.key() for interpreter in get_interpreter_stack() or ()]
         if transforms.count(TransformType.Jvp) > 1:
@@ -73,6 +79,10 @@ class Operator:
         if self.derivatives and any(transform != TransformType.Functionalize for transform in transforms):
             return self.derivatives.apply(*arguments)
         return getattr(torch.ops.trilith, self.name)(*arguments)
+
+    @functools.cached_property
+    def _takes_tensors(self) -> list[bool]:
+        return ["Tensor" in str(argument.type) for argument in torch._C.parse_schema(self.name + self.schema).arguments]
 
     def _autograd_kernel(self, *arguments: Any) -> Any:
         tensors = (argument for argument in arguments if isinstance(argument, Tensor))

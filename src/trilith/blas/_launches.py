@@ -1,17 +1,13 @@
 """From tensors to launches of level 3's own kernels. No result is empty."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
 from trilith._gemm.kernels.epilogue import Epilogue
-from trilith._gemm.layouts import Described, Operands, describe, size_along
+from trilith._gemm.layouts import Operands, size_along
 from trilith._gemm.request import Term
-from trilith._gemm.support import check_device_supports
-from trilith._runtime import launcher
+from trilith._gemm.single import launch_single, prepare_single
 from trilith._runtime.device import DeviceInfo, starts_early
 from trilith._runtime.sequence import Launches
 from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
@@ -20,42 +16,17 @@ from trilith.blas._kernels import SIDE, fill_out_kernel, geam_kernel
 
 def geam_into(out: Tensor, a: Tensor, b: Tensor | None, alpha: Term, beta: Term) -> None:
     """`out` may be exactly `a` or `b`."""
-    _run(_geam, {"out": out, "a": a, "b": b, "alpha": alpha, "beta": beta})
+    launch_single(_geam, {"out": out, "a": a, "b": b, "alpha": alpha, "beta": beta})
 
 
 def prepare_geam(out: Tensor, a: Tensor, b: Tensor, alpha: Term, beta: Term) -> tuple[Launches, dict[str, int]]:
     """What `geam_into` launches, and the values that fill it in."""
-    return _prepare(_geam, {"out": out, "a": a, "b": b, "alpha": alpha, "beta": beta})
+    return prepare_single(_geam, {"out": out, "a": a, "b": b, "alpha": alpha, "beta": beta})
 
 
 def fill_out_into(out: Tensor, a: Tensor, triangle: str, kind: str) -> None:
     """`out` is apart from `a`."""
-    _run(_fill_out, {"out": out, "a": a}, triangle, kind)
-
-
-def _run(build: Callable[..., TritonLaunch], operands: dict[str, Any], *options: object) -> None:
-    launches, values = _prepare(build, operands, *options)
-    launcher.current.run(launches, operands["out"].get_device(), values)
-
-
-def _prepare(
-    build: Callable[..., TritonLaunch], operands: dict[str, Any], *options: object
-) -> tuple[Launches, dict[str, int]]:
-    described, values = describe(operands.items())
-    return _launches_for(build, described, options, operands["out"].get_device(), launcher.current), values
-
-
-@functools.lru_cache(maxsize=4096)
-def _launches_for(
-    build: Callable[..., TritonLaunch],
-    described: Described,
-    options: tuple[object, ...],
-    device: int,
-    through: launcher.Launcher,
-) -> Launches:
-    operands, description = Operands(described), through.describe(device)
-    check_device_supports(description, [layout.dtype for layout in operands.layouts.values()])
-    return Launches((build(operands, description, *options),))
+    launch_single(_fill_out, {"out": out, "a": a}, triangle, kind)
 
 
 def _geam(operands: Operands, device: DeviceInfo) -> TritonLaunch:

@@ -58,10 +58,10 @@ def finish(
         values += load(epilogue.bias, place).to(values.dtype)
     if epilogue.is_gated:
         gates, ups = values.reshape(values.shape[0], values.shape[1] // 2, 2).split()
-        values = _activated(gates, epilogue.activation) * ups
+        values = activated(gates, epilogue.activation) * ups
         place = Place(place.member, place.batch, place.rows, span(first_column // 2, values.shape[1], columns // 2))
     else:
-        values = _activated(values, epilogue.activation)
+        values = activated(values, epilogue.activation)
     values = plus_addend(times(values, epilogue.gate, place), epilogue, place)
     if epilogue.out_scale.data is not None:
         values /= load(epilogue.out_scale, place).to(values.dtype)
@@ -91,7 +91,8 @@ def times(values: tl.tensor, factor: Matrices, place: Place) -> tl.tensor:
 
 
 @triton.jit
-def _activated(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+def activated(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+    """Apply "relu", "silu" or "gelu_tanh", or None."""
     if activation == "relu":
         x = tl.where(x < 0, 0, x)  # keeps NaN
     elif activation == "silu":

@@ -1,0 +1,72 @@
+"""`gelu`, `silu`, `geglu` and `quantize_fp8`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trilith._gemm.checks import Scalar
+from trilith._runtime.access import writes
+from trilith._runtime.errors import ArgumentError
+from trilith._runtime.operands import Array, as_input
+from trilith.nn._arguments import as_scale, as_values, stored_as
+from trilith.nn._definition import QUANTIZED_TYPE
+from trilith.nn._routine import Room, Routine
+
+
+def _activated_room(given: Any) -> dict[str, Room]:
+    shape = given.x.shape
+    return {"out": Room((*shape[:-1], shape[-1] // 2) if given.is_gated else shape, given.dtype)}
+
+
+_ACTIVATE = Routine(
+    "activate", "Tensor x, Tensor? out_scale, ScalarType dtype, str? activation, bool? is_gated", _activated_room
+)
+_QUANTIZE = Routine(
+    "quantize", "Tensor x", lambda given: {"out": Room(given.x.shape, QUANTIZED_TYPE), "scale": Room((), torch.float32)}
+)
+
+
+@writes("out")
+def gelu(
+    x: Array, *, out_dtype: torch.dtype | None = None, out_scale: Scalar | None = None, out: Array | None = None
+) -> Tensor:
+    """Return GELU in its tanh form. The keywords are as for `layer_norm`."""
+    x = as_values("x", x)
+    return _ACTIVATE(out, x=x, activation="gelu_tanh", **stored_as(out_dtype, out_scale, x))["out"]
+
+
+@writes("out")
+def silu(
+    x: Array, *, out_dtype: torch.dtype | None = None, out_scale: Scalar | None = None, out: Array | None = None
+) -> Tensor:
+    """Return `x * sigmoid(x)`. The keywords are as for `layer_norm`."""
+    x = as_values("x", x)
+    return _ACTIVATE(out, x=x, activation="silu", **stored_as(out_dtype, out_scale, x))["out"]
+
+
+@writes("out")
+def geglu(
+    joined: Array, *, out_dtype: torch.dtype | None = None, out_scale: Scalar | None = None, out: Array | None = None
+) -> Tensor:
+    """Return `gelu(gate) * up`, for columns [gate | up]. The keywords are as for `layer_norm`."""
+    x = as_values("joined", joined, 1)
+    if x.shape[-1] % 2:
+        raise ArgumentError(f"joined has shape {tuple(x.shape)}, but gate and up need an even number of columns")
+    return _ACTIVATE(out, x=x, activation="gelu_tanh", is_gated=True, **stored_as(out_dtype, out_scale, x))["out"]
+
+
+@writes("out")
+def quantize_fp8(x: Array, scale: Scalar | None = None, *, out: Array | None = None) -> tuple[Tensor, Tensor]:
+    """Return `x / scale` as saturated float8_e4m3fn, and the scale as a tensor on the device.
+
+    Without a scale it is `max(abs(x)) / 448`, found without waiting for the GPU. Below 1e-12, it counts as that.
+    """
+    x = as_values("x", x)
+    if scale is None:
+        results = _QUANTIZE(out, x=x)
+        return results["out"], results["scale"]
+    stored = _ACTIVATE(out, x=x, out_scale=as_scale("scale", scale, x), dtype=QUANTIZED_TYPE)["out"]
+    if hasattr(scale, "__dlpack__"):
+        return stored, as_input("scale", scale)
+    return stored, x.new_full((), float(scale), dtype=torch.float32)

@@ -1,0 +1,96 @@
+"""Checks of the arguments that the transformer operators share."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+from trilith._gemm.checks import Scalar, as_operand, as_scalar, result_type
+from trilith._gemm.request import Term
+from trilith._gemm.support import HALF_TYPES
+from trilith._runtime.errors import ArgumentError, ArgumentTypeError
+from trilith._runtime.layouts import broadcast_shapes
+from trilith._runtime.operands import Array, as_writable
+
+VALUE_TYPES = (torch.float32, *HALF_TYPES)
+_INDEX_TYPES = (torch.int32, torch.int64)
+
+Index = int | Array
+"""A Python integer; or integers on the device, which are read when the kernel runs."""
+
+
+def as_values(name: str, value: Array, dimensions: int = 0, beside: Tensor | None = None) -> Tensor:
+    """Require float32 or a 16-bit type, at least so many dimensions, and the device of `beside`."""
+    return _on_device_of(name, as_operand(name, value, dimensions, VALUE_TYPES), beside)
+
+
+def as_updated(name: str, value: Array, dimensions: int = 0, beside: Tensor | None = None) -> Tensor:
+    """The same, for an argument that is also written."""
+    return as_values(name, as_writable(name, value), dimensions, beside)
+
+
+def as_broadcast(name: str, value: Array, shape: Sequence[int], beside: Tensor) -> Tensor:
+    """The same, for an argument that must broadcast to a shape."""
+    return _broadcasting_to(name, as_values(name, value, 0, beside), shape)
+
+
+def as_optional(name: str, value: Array | None, beside: Tensor) -> Tensor | None:
+    """None, or values that broadcast to the shape of `beside`."""
+    return None if value is None else as_broadcast(name, value, beside.shape, beside)
+
+
+def as_indices(name: str, value: Any, batch: Sequence[int], beside: Tensor) -> Tensor:
+    """Require one integer on the device, or one for each member of a batch."""
+    if not hasattr(value, "__dlpack__"):
+        raise ArgumentTypeError(f"{name} is {value!r}, but an integer or a tensor of integers is needed")
+    tensor = _on_device_of(name, as_operand(name, value, 0, _INDEX_TYPES), beside)
+    return tensor.reshape(()) if tensor.numel() == 1 else _broadcasting_to(name, tensor, batch)
+
+
+def is_integer(value: Any) -> TypeGuard[int]:
+    """A bool is not."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def as_count(name: str, value: int) -> int:
+    """Require an integer from 1 up."""
+    if not is_integer(value) or value < 1:
+        raise ArgumentError(f"{name} is {value!r}, but an integer from 1 up is needed")
+    return int(value)
+
+
+def as_positive(name: str, value: float) -> float:
+    """Require a Python number above 0 that is finite in float32."""
+    if not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(f"{name} is a {type(value).__name__}, but a Python number is needed")
+    if not 0 < float(value) <= torch.finfo(torch.float32).max:
+        raise ArgumentError(f"{name} is {value!r}, but a finite number above 0 is needed")
+    return float(value)
+
+
+def as_scale(name: str, value: Scalar | None, beside: Tensor) -> Term:
+    """One number, by which a result is divided. Only a Python number can be checked without waiting for the GPU."""
+    scale = None if value is None else as_scalar(name, value, beside.device)
+    if isinstance(scale, float) and not 0 <= scale < math.inf:
+        raise ArgumentError(f"{name} is {value!r}, but a finite number from 0 up is needed")
+    return scale
+
+
+def stored_as(out_dtype: torch.dtype | None, out_scale: Scalar | None, x: Tensor) -> dict[str, Any]:
+    """The arguments "dtype" and "out_scale" of a routine whose result has the type of `x` by default."""
+    return {"dtype": result_type(x.dtype, out_dtype), "out_scale": as_scale("out_scale", out_scale, x)}
+
+
+def _on_device_of(name: str, tensor: Tensor, beside: Tensor | None) -> Tensor:
+    if beside is not None and tensor.device != beside.device:
+        raise ArgumentError(f"{name} is on {tensor.device}, but the first argument is on {beside.device}")
+    return tensor
+
+
+def _broadcasting_to(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    if broadcast_shapes(tensor.shape, shape) != tuple(shape):
+        raise ArgumentError(f"{name} has shape {tuple(tensor.shape)}, but must broadcast to {tuple(shape)}")
+    return tensor

@@ -1,0 +1,38 @@
+"""`patchify`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trilith._gemm.checks import result_type
+from trilith._runtime.access import writes
+from trilith._runtime.errors import ArgumentError
+from trilith._runtime.operands import Array
+from trilith.nn._arguments import as_count, as_values
+from trilith.nn._routine import Room, Routine
+
+
+def _room(given: Any) -> dict[str, Room]:
+    (*batch, height, width, channels), patch = given.images.shape, given.patch
+    return {"out": Room((math.prod([*batch, height // patch, width // patch]), patch * patch * channels), given.dtype)}
+
+
+_PATCHIFY = Routine("patchify", "Tensor images, SymInt patch, ScalarType dtype", _room)
+
+
+@writes("out")
+def patchify(
+    images: Array, patch: int = 14, *, out_dtype: torch.dtype | None = None, out: Array | None = None
+) -> Tensor:
+    """Cut images of shape (..., height, width, channels) into squares, and return a matrix with a row for each.
+
+    Squares come in reading order, image after image, and so do the pixels in a row. For images whose channels come
+    first, pass `images.movedim(-3, -1)`.
+    """
+    images, patch = as_values("images", images, 3), as_count("patch", patch)
+    if images.shape[-3] % patch or images.shape[-2] % patch:
+        needed = f"(..., height, width, channels), with multiples of {patch} for height and width"
+        raise ArgumentError(f"images has shape {tuple(images.shape)}, but must be {needed}")
+    return _PATCHIFY(out, images=images, patch=patch, dtype=result_type(images.dtype, out_dtype))["out"]

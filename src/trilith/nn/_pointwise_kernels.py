@@ -1,0 +1,99 @@
+"""The kernels in which each element is on its own, and the search for the largest."""
+
+import triton
+import triton.language as tl
+
+from trilith._gemm.kernels.epilogue import activated, times
+from trilith._gemm.kernels.matrices import Matrices, store
+from trilith._gemm.kernels.stream import await_earlier_work
+from trilith.nn import _definition
+from trilith.nn._kernel_steps import (
+    LEAST_SCALE,
+    Tiling,
+    place_of,
+    plus,
+    prefetch_shared,
+    read,
+    rounded_like,
+    scale_at,
+    unscaling,
+)
+
+SEARCHERS = tl.constexpr(256)
+"""At most so many programs look for the largest element."""
+
+_LARGEST_QUANTIZED = tl.constexpr(_definition.LARGEST_QUANTIZED)
+
+
+@triton.jit
+def activate_kernel(
+    x: Matrices, ups: Matrices, out_scale: Matrices, out: Matrices, activation: tl.constexpr, tiling: Tiling
+) -> None:
+    """Out = activation(x) * ups / out_scale."""
+    place = place_of(tl.program_id(0), tiling)
+    prefetch_shared(out_scale, place, tiling)
+    await_earlier_work(tiling.starts_early, True)
+    scale = scale_at(out_scale, place)
+    values = times(activated(read(x, place), activation), ups, place)
+    if out_scale.data is not None:
+        values *= unscaling(scale)
+    store(out, place, values, None)
+
+
+@triton.jit
+def add_kernel(residual: Matrices, x: Matrices, bias: Matrices, gate: Matrices, out: Matrices, tiling: Tiling) -> None:
+    """Out = residual + gate * (x + bias)."""
+    place = place_of(tl.program_id(0), tiling)
+    await_earlier_work(tiling.starts_early, True)
+    addend = read(x, place)
+    if bias.data is not None:
+        addend = rounded_like(plus(addend, bias, place), out)
+    store(out, place, read(residual, place) + times(addend, gate, place), None)
+
+
+@triton.jit
+def add_positions_kernel(x: Matrices, positions: Matrices, bias: Matrices, out: Matrices, tiling: Tiling) -> None:
+    """Out = x + bias + positions."""
+    place = place_of(tl.program_id(0), tiling)
+    await_earlier_work(tiling.starts_early, True)
+    store(out, place, plus(read(x, place), bias, place) + read(positions, place), None)
+
+
+@triton.jit
+def euler_step_kernel(
+    x: Matrices, velocity: Matrices, bias: Matrices, dt: Matrices, out: Matrices, tiling: Tiling
+) -> None:
+    """Out = x + (velocity + bias) * dt."""
+    place = place_of(tl.program_id(0), tiling)
+    prefetch_shared(bias, place, tiling)
+    prefetch_shared(dt, place, tiling)
+    await_earlier_work(tiling.starts_early, True)
+    step = rounded_like(plus(read(velocity, place), bias, place), out)
+    if dt.data is not None:
+        # A bare product would be fused with the sum below, and lose its rounding.
+        step = rounded_like(tl.fma(step, rounded_like(read(dt, place), out), 0.0), out)
+    store(out, place, read(x, place) + step, None)
+
+
+@triton.jit
+def search_kernel(x: Matrices, found: tl.tensor, tiles: tl.tensor, tiling: Tiling) -> None:
+    """Each program notes the largest magnitude in its tiles. As bits, which have the same order and put NaN last."""
+    await_earlier_work(tiling.starts_early, True)
+    largest = tl.zeros((tiling.height, tiling.width), tl.int32)
+    for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        largest = tl.maximum(largest, read(x, place_of(index, tiling)).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    tl.store(found + tl.program_id(0), tl.max(largest))
+
+
+@triton.jit
+def quantize_kernel(
+    x: Matrices, out: Matrices, found: tl.tensor, scale_out: tl.tensor, searchers: tl.tensor, tiling: Tiling
+) -> None:
+    """Every program finishes the search for itself, which saves a kernel."""
+    place = place_of(tl.program_id(0), tiling)
+    await_earlier_work(tiling.starts_early, True)
+    each = tl.arange(0, SEARCHERS)
+    candidates, values = tl.load(found + each, each < searchers, other=0), read(x, place)
+    scale = tl.div_rn(tl.max(candidates).to(tl.float32, bitcast=True), _LARGEST_QUANTIZED)
+    store(out, place, values * unscaling(scale), None)
+    tl.store(scale_out, tl.where(scale < LEAST_SCALE, LEAST_SCALE, scale), tl.program_id(0) == 0)

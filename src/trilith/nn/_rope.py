@@ -1,0 +1,95 @@
+"""`rope_cache`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from trilith._runtime.access import writes
+from trilith._runtime.errors import ArgumentError
+from trilith._runtime.operands import Array, as_writable, check_flag
+from trilith.nn._arguments import Index, as_broadcast, as_count, as_indices, as_updated, as_values, is_integer
+from trilith.nn._routine import Room, Routine
+
+
+def _room(given: Any) -> dict[str, Room]:
+    return {"out": Room((*given.qkv.shape[:-1], given.heads, given.table.shape[-1]), given.qkv.dtype)}
+
+
+_ROPE_CACHE = Routine(
+    "rope_cache",
+    "Tensor qkv, Tensor table, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? position, "
+    "SymInt heads, bool interleaved",
+    _room,
+)
+
+
+@writes("k_cache", "v_cache", "out")
+def rope_cache(
+    qkv: Array,
+    table: Array,
+    k_cache: Array,
+    v_cache: Array,
+    *,
+    heads: int,
+    position: Index = 0,
+    interleaved: bool = True,
+    out: Array | None = None,
+) -> Tensor:
+    """Rotate queries and keys, put keys and values in their caches, and return the queries.
+
+    Args:
+        qkv: (..., tokens, columns), whose columns are [queries | keys | values], head after head.
+        table: (tokens, head size), with a row [cos 0, sin 0, cos 1, sin 1, ...] for each of these tokens, whatever
+            `position` is. It may have the leading axes too.
+        k_cache: (..., capacity, key heads, head size), or with its last two axes joined.
+        v_cache: Of the same shape.
+        heads: How many the queries have.
+        position: The caches' row for the first token. On the device there may be one for each member of the batch,
+            and tokens that fall outside the caches are not stored.
+        interleaved: Whether a pair is two neighbours; if not, it has a channel from each half of the head.
+        out: Where to write the queries: (..., tokens, heads, head size), or with its last two axes joined.
+    """
+    qkv, heads = as_values("qkv", qkv, 2), as_count("heads", heads)
+    check_flag("interleaved", interleaved)
+    table = _as_table(table, qkv)
+    (*batch, tokens, columns), size = qkv.shape, table.shape[-1]
+    key_heads, unused = divmod(columns - heads * size, 2 * size)
+    if key_heads < 1 or unused:
+        needed = f"{heads} heads of {size} columns, then equally many for keys and for values"
+        raise ArgumentError(f"qkv has shape {tuple(qkv.shape)}, but needs {needed}")
+    keys, values = (
+        _as_cache("k_cache", k_cache, qkv, key_heads, size),
+        _as_cache("v_cache", v_cache, qkv, key_heads, size),
+    )
+    capacity = keys.shape[-3]
+    if values.shape[-3] != capacity:
+        raise ArgumentError(f"v_cache has room for {values.shape[-3]} tokens, but k_cache for {capacity}")
+
+    on_device = None
+    if is_integer(position):
+        if not 0 <= position <= capacity - tokens:
+            raise ArgumentError(f"position is {position}, but {tokens} tokens must fit in a cache of {capacity}")
+        keys, values = keys.narrow(-3, int(position), tokens), values.narrow(-3, int(position), tokens)
+    else:
+        on_device = as_indices("position", position, batch, qkv)
+    arguments: dict[str, Any] = {"qkv": qkv, "table": table, "k_cache": keys, "v_cache": values, "position": on_device}
+    if out is not None and (joined := as_writable("out", out)).shape == (*batch, tokens, heads * size):
+        _ROPE_CACHE(joined.unflatten(-1, (heads, size)), heads=heads, interleaved=interleaved, **arguments)
+        return joined
+    return _ROPE_CACHE(out, heads=heads, interleaved=interleaved, **arguments)["out"]
+
+
+def _as_table(value: Array, qkv: Tensor) -> Tensor:
+    table, tokens = as_values("table", value, 2), qkv.shape[-2]
+    rows, size = table.shape[-2:]
+    if rows != tokens or size % 2 or size == 0:
+        raise ArgumentError(f"table has shape {tuple(table.shape)}, but qkv needs ({tokens}, an even head size)")
+    return as_broadcast("table", table, (*qkv.shape[:-1], size), qkv)
+
+
+def _as_cache(name: str, value: Array, qkv: Tensor, heads: int, size: int) -> Tensor:
+    cache, axis = as_updated(name, value, qkv.ndim, qkv), qkv.ndim - 2
+    if cache.shape[:axis] != qkv.shape[:axis] or cache.shape[axis + 1 :] not in ((heads, size), (heads * size,)):
+        needed = ", ".join(map(str, (*qkv.shape[:axis], "capacity", heads, size)))
+        raise ArgumentError(f"{name} has shape {tuple(cache.shape)}, but qkv and table need ({needed})")
+    return cache if cache.ndim > qkv.ndim else cache.unflatten(-1, (heads, size))

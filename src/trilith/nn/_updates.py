@@ -1,0 +1,88 @@
+"""`add_`, `add_positions_` and `euler_step_`. Each updates its first argument and returns it."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from trilith._gemm.checks import Scalar, as_scalar
+from trilith._runtime.access import writes
+from trilith._runtime.errors import ArgumentError
+from trilith._runtime.operands import Array
+from trilith._runtime.outputs import as_output, check_apart, copy_into
+from trilith.nn._arguments import as_broadcast, as_optional, as_updated, as_values
+from trilith.nn._routine import Room, Routine
+
+
+def _like(updated: Tensor) -> dict[str, Room]:
+    return {"updated": Room(updated.shape, updated.dtype)}
+
+
+_ADD = Routine("add", "Tensor residual, Tensor x, Tensor? bias, Tensor? gate", lambda given: _like(given.residual))
+_ADD_POSITIONS = Routine("add_positions", "Tensor x, Tensor positions, Tensor? bias", lambda given: _like(given.x))
+_EULER_STEP = Routine("euler_step", "Tensor x, Tensor velocity, Tensor? dt, Tensor? bias", lambda given: _like(given.x))
+
+
+@writes("residual", "out")
+def add_(
+    residual: Array,
+    x: Array | None = None,
+    *,
+    bias: Array | None = None,
+    gate: Array | None = None,
+    out: Array | None = None,
+) -> Tensor:
+    """Add `gate * (x + bias)` to `residual` in place. `x + bias` is first rounded to the type of `residual`.
+
+    All three broadcast to `residual`, and either `x` or `bias` may be left out. `out` gets a copy of the result.
+    """
+    residual = as_updated("residual", residual)
+    x, bias, gate = (
+        as_optional("x", x, residual),
+        as_optional("bias", bias, residual),
+        as_optional("gate", gate, residual),
+    )
+    if x is None and bias is None:
+        raise ArgumentError("x and bias are None, but one of them is needed")
+    if x is None:
+        x, bias = bias, None
+    return _update(_ADD, "residual", out, residual=residual, x=x, bias=bias, gate=gate)
+
+
+@writes("x", "out")
+def add_positions_(x: Array, positions: Array, bias: Array | None = None, *, out: Array | None = None) -> Tensor:
+    """Add `bias + positions[r % len(positions)]` to each row `r` of `x` in place.
+
+    `x` is (..., rows, width), `positions` (period, width) and `bias` (width,). `out` gets a copy of the result.
+    """
+    x = as_updated("x", x, 2)
+    positions, width = as_values("positions", positions, 0, x), x.shape[-1]
+    if positions.ndim != 2 or positions.shape[1] != width or len(positions) == 0:
+        raise ArgumentError(f"positions has shape {tuple(positions.shape)}, but x needs (1 or more, {width})")
+    bias = None if bias is None else as_broadcast("bias", bias, (width,), x)
+    return _update(_ADD_POSITIONS, "x", out, x=x, positions=positions, bias=bias)
+
+
+@writes("x", "out")
+def euler_step_(
+    x: Array, velocity: Array, dt: Scalar, bias: Array | None = None, *, out: Array | None = None
+) -> Tensor:
+    """Add `(velocity + bias) * dt` to `x` in place. Both factors and their product are rounded to the type of `x`.
+
+    `velocity` and `bias` broadcast to `x`, and `dt` is one number. `out` gets a copy of the result.
+    """
+    x = as_updated("x", x)
+    velocity, step = as_broadcast("velocity", velocity, x.shape, x), as_scalar("dt", dt, x.device)
+    if isinstance(step, float) and not -math.inf < step < math.inf:
+        raise ArgumentError(f"dt is {dt!r}, but a finite number is needed")
+    return _update(_EULER_STEP, "x", out, x=x, velocity=velocity, dt=step, bias=as_optional("bias", bias, x))
+
+
+def _update(routine: Routine, first: str, out: Array | None, **arguments: Any) -> Tensor:
+    if out is None:
+        return routine(None, first, **arguments)["updated"]
+    updated = arguments[first]
+    output = as_output("out", out, updated.shape, updated.dtype, updated.device)
+    check_apart([output], {}, {name: x for name, x in arguments.items() if isinstance(x, Tensor)})
+    copy_into(output, routine(None, first, **arguments)["updated"])
+    return output.tensor
