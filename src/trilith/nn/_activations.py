@@ -1,6 +1,5 @@
 """`gelu`, `silu`, `geglu` and `quantize_fp8`."""
 
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,14 +12,15 @@ from trilith.nn._arguments import as_scale, as_values, stored_as
 from trilith.nn._definition import QUANTIZED_TYPE
 from trilith.nn._routine import Room, Routine
 
-
-def _activated_room(given: Any) -> dict[str, Room]:
-    shape = given.x.shape
-    return {"out": Room((*shape[:-1], shape[-1] // 2) if given.is_gated else shape, given.dtype)}
-
-
 _ACTIVATE = Routine(
-    "activate", "Tensor x, Tensor? out_scale, ScalarType dtype, str? activation, bool? is_gated", _activated_room
+    "activate",
+    "Tensor x, Tensor? out_scale, ScalarType dtype, str? activation",
+    lambda given: {"out": Room(given.x.shape, given.dtype)},
+)
+_GEGLU = Routine(
+    "geglu",
+    "Tensor joined, Tensor? out_scale, ScalarType dtype",
+    lambda given: {"out": Room((*given.joined.shape[:-1], given.joined.shape[-1] // 2), given.dtype)},
 )
 _QUANTIZE = Routine(
     "quantize", "Tensor x", lambda given: {"out": Room(given.x.shape, QUANTIZED_TYPE), "scale": Room((), torch.float32)}
@@ -53,7 +53,7 @@ def geglu(
     x = as_values("joined", joined, 1)
     if x.shape[-1] % 2:
         raise ArgumentError(f"joined has shape {tuple(x.shape)}, but gate and up need an even number of columns")
-    return _ACTIVATE(out, x=x, activation="gelu_tanh", is_gated=True, **stored_as(out_dtype, out_scale, x))["out"]
+    return _GEGLU(out, joined=x, **stored_as(out_dtype, out_scale, x))["out"]
 
 
 @writes("out")

@@ -48,17 +48,15 @@ def norm(
     return [_stored(values, out_scale, dtype), *others]
 
 
-def activate(
-    x: Tensor,
-    *,
-    dtype: torch.dtype,
-    out_scale: Term = None,
-    activation: str | None = None,
-    is_gated: bool | None = None,
-) -> list[Tensor]:
-    """If gated, the activation of the first half of the columns multiplies the second half."""
-    values, ups = x.float().tensor_split(2, -1) if is_gated else (x.float(), None)
-    return [_stored(times(ACTIVATION_FORMULAS[activation](values), ups), out_scale, dtype)]
+def activate(x: Tensor, *, dtype: torch.dtype, out_scale: Term = None, activation: str | None = None) -> list[Tensor]:
+    """Without an activation it only scales and converts."""
+    return [_stored(ACTIVATION_FORMULAS[activation](x.float()), out_scale, dtype)]
+
+
+def geglu(joined: Tensor, *, dtype: torch.dtype, out_scale: Term = None) -> list[Tensor]:
+    """GELU of the first half of the columns, times the second half."""
+    gates, ups = joined.float().tensor_split(2, -1)
+    return [_stored(ACTIVATION_FORMULAS["gelu_tanh"](gates) * ups, out_scale, dtype)]
 
 
 def quantize(x: Tensor) -> list[Tensor]:

@@ -1,12 +1,16 @@
-"""What the kernels over rows share: a program's tile, and float32 values on their way in and out."""
+"""What the kernels over rows share: a program's tile, and float32 values on their way in and out.
+
+These kernels last little longer than one trip to memory, so they make only one. They work out where their inputs are
+while earlier work still runs, wait for it, and then issue every load before they use any.
+"""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from trilith._gemm.kernels.matrices import Matrices, Place, Span, addresses, load, span
-from trilith._gemm.kernels.stream import prefetch
+from trilith._gemm.kernels.matrices import Matrices, Place, Span, addresses, span
+from trilith._gemm.kernels.stream import await_earlier_work, fence_loads, prefetch
 from trilith.nn import _definition
 
 LEAST_SCALE = tl.constexpr(_definition.LEAST_SCALE)
@@ -56,42 +60,71 @@ def with_columns(place: Place, columns: Span) -> Place:
 
 
 @triton.jit
-def prefetch_shared(term: Matrices, place: Place, tiling: Tiling) -> None:
-    """While earlier work still runs, ask L2 for a term that the rows share: a weight, which it has long since lost."""
-    if tiling.starts_early and term.data is not None and term.row_stride is None and term.data.dtype.is_ptr():
-        at, inside = addresses(term, place)
-        if term.column_stride is not None:
-            inside &= (place.columns.indices & (_SECTOR - 1) == 0)[None, :]
-        prefetch(at, inside)
+def located(inputs: tl.tuple, place: Place, prefetches: tl.constexpr) -> tl.tuple:
+    """For each of some `Matrices`, what `loaded` needs. It reads nothing."""
+    return [_location(matrices, place, prefetches) for matrices in inputs]
 
 
 @triton.jit
-def read(matrices: Matrices, place: Place) -> tl.tensor:
-    """As `load`, in float32."""
-    return load(matrices, place).to(tl.float32)
+def _location(matrices: Matrices, place: Place, prefetches: tl.constexpr) -> tl.tuple:
+    at, inside = tl.zeros((), tl.float32), tl.full((), True, tl.int1)
+    if matrices.data is not None:
+        at = matrices.data
+        if at.dtype.is_ptr():
+            at, inside = addresses(matrices, place)
+            if matrices.column_stride is not None:  # with one shape for all, no value has to move to another thread
+                at, inside = tl.broadcast(at, place.rows.inside[:, None])[0], inside & place.rows.inside[:, None]
+            if prefetches:
+                _prefetch(matrices, place, at, inside)
+    return at, inside
 
 
 @triton.jit
-def plus(values: tl.tensor, term: Matrices, place: Place) -> tl.tensor:
-    """Add a term, unless it is absent."""
-    if term.data is not None:
-        values += read(term, place)
+def _prefetch(matrices: Matrices, place: Place, at: tl.tensor, inside: tl.tensor) -> None:
+    """What the rows share is a weight, which L2 has long since lost.
+
+    Of other inputs it asks for one entry a row, only because that keeps the addresses' arithmetic before the wait.
+    """
+    if matrices.column_stride is not None:
+        step: tl.constexpr = _SECTOR if matrices.row_stride is None else place.columns.indices.shape[0]
+        inside &= (place.columns.indices & (step - 1) == 0)[None, :]
+    prefetch(at, inside)
+
+
+@triton.jit
+def loaded(locations: tl.tuple, starts_early: tl.constexpr) -> tl.tuple:
+    """The inputs, floats as float32. What is absent, or beyond an edge, is 0."""
+    values = [_load(location[0], location[1]) for location in locations]
+    fence_loads(starts_early)
+    return [_as_float32(each) for each in values]
+
+
+@triton.jit
+def _load(at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if at.dtype.is_ptr():
+        at = tl.load(at, inside, other=0)
+    return at
+
+
+@triton.jit
+def _as_float32(values: tl.tensor) -> tl.tensor:
+    if values.dtype.is_floating():
+        values = values.to(tl.float32)
     return values
+
+
+@triton.jit
+def fetched(inputs: tl.tuple, place: Place, tiling: Tiling) -> tl.tuple:
+    """All three steps, for a kernel that needs nothing between them."""
+    locations = located(inputs, place, tiling.starts_early)
+    await_earlier_work(tiling.starts_early, True)
+    return loaded(locations, tiling.starts_early)
 
 
 @triton.jit
 def rounded_like(values: tl.tensor, matrices: Matrices) -> tl.tensor:
     """What would be read back, had the values been stored there."""
     return values.to(matrices.data.dtype.element_ty).to(tl.float32)
-
-
-@triton.jit
-def scale_at(scale: Matrices, place: Place) -> tl.tensor:
-    """1 if it is absent."""
-    value = tl.full((), 1, tl.float32)
-    if scale.data is not None:
-        value = read(scale, place)
-    return value
 
 
 @triton.jit

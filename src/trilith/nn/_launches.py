@@ -1,6 +1,7 @@
 """From tensors to launches. Each `<name>_into` takes its routine's results and checked arguments; no result is empty.
 
 The tensors are plain. Arguments mean what they do in `_definition`, and a result may be exactly one of them.
+A `dtype` is taken only because the definition needs it: here the result has it already.
 """
 
 import itertools
@@ -57,23 +58,22 @@ def _norm(operands: Operands, device: DeviceInfo, is_centred: bool, parts: int, 
 
 
 def activate_into(
-    out: Tensor,
-    x: Tensor,
-    *,
-    out_scale: Term = None,
-    activation: str | None = None,
-    is_gated: bool | None = None,
-    dtype: Any = None,
+    out: Tensor, x: Tensor, *, out_scale: Term = None, activation: str | None = None, dtype: Any = None
 ) -> None:
-    """Without an activation it only converts."""
-    x, ups = x.tensor_split(2, -1) if is_gated else (x, None)
-    _each_element(pointwise.activate_kernel, out, {"x": x, "ups": ups, "out_scale": out_scale}, activation)
+    """Without an activation it only scales and converts."""
+    _each_element(pointwise.activate_kernel, out, {"x": x, "ups": None, "out_scale": out_scale}, activation)
+
+
+def geglu_into(out: Tensor, joined: Tensor, *, out_scale: Term = None, dtype: Any = None) -> None:
+    """The halves are two operands."""
+    gates, ups = joined.tensor_split(2, -1)
+    _each_element(pointwise.activate_kernel, out, {"x": gates, "ups": ups, "out_scale": out_scale}, "gelu_tanh")
 
 
 def add_into(
     updated: Tensor, residual: Tensor, x: Tensor, bias: Tensor | None = None, gate: Tensor | None = None
 ) -> None:
-    """One launch."""
+    """Residual + gate * (x + bias)."""
     _each_element(pointwise.add_kernel, updated, {"residual": residual, "x": x, "bias": bias, "gate": gate})
 
 
@@ -89,7 +89,7 @@ def add_positions_into(updated: Tensor, x: Tensor, positions: Tensor, bias: Tens
 
 
 def euler_step_into(updated: Tensor, x: Tensor, velocity: Tensor, dt: Term, bias: Tensor | None = None) -> None:
-    """One launch."""
+    """X + (velocity + bias) * dt."""
     _each_element(pointwise.euler_step_kernel, updated, {"x": x, "velocity": velocity, "bias": bias, "dt": dt})
 
 
@@ -176,7 +176,7 @@ def _rope(operands: Operands, device: DeviceInfo, heads: int, interleaved: bool)
         capacity=Count(capacity),
         interleaved=interleaved,
     )
-    return tiles_of_elements(operands, device, written).launch(rope_kernel, rope)
+    return tiles_of_elements(operands, device, written, most_vectors=1).launch(rope_kernel, rope)
 
 
 def attention_into(

@@ -5,16 +5,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from trilith._gemm.kernels.epilogue import times
-from trilith._gemm.kernels.matrices import Place, addresses, load, store
+from trilith._gemm.kernels.matrices import Place, addresses, store
 from trilith._gemm.kernels.stream import await_earlier_work
 from trilith.nn._kernel_steps import (
     Tiling,
+    loaded,
+    located,
     place_of,
-    prefetch_shared,
-    read,
     rounded_like,
-    scale_at,
     unscaling,
     vector_span,
     with_columns,
@@ -44,33 +42,18 @@ class Norm(NamedTuple):
     is_centred: Any
 
 
-class _Terms(NamedTuple):
-    """All that is read besides the rows themselves."""
-
-    gain: Any
-    shift: Any
-    style_gate: Any
-    out_scale: Any
-
-
 @triton.jit
 def norm_kernel(norm: Norm, tiling: Tiling) -> None:
-    """A tile has whole rows, which stay in registers. Everything is read before the first sum."""
+    """A tile has whole rows, which stay in registers."""
     place = place_of(tl.program_id(0), tiling)
-    prefetch_shared(norm.gate, place, tiling)
-    prefetch_shared(norm.weight, place, tiling)
-    prefetch_shared(norm.scale, place, tiling)
-    prefetch_shared(norm.shift, place, tiling)
-    prefetch_shared(norm.style_gate, place, tiling)
-    prefetch_shared(norm.out_scale, place, tiling)
+    locations = _located(norm, place, tiling.starts_early)
     count = tiling.columns.to(tl.float32)
-    per_column = 1 / count
     await_earlier_work(tiling.starts_early, True)
-    values, terms = _rows_at(norm, place), _terms_at(norm, place)
+    inputs = loaded(locations, tiling.starts_early)
+    values = _rows_of(norm, place, inputs)
     if norm.is_centred:
         values = _centred(values, _mean(values, count), place)
-    mean_square = tl.sum(values * values, 1, keep_dims=True) * per_column
-    _finish(norm, place, values, mean_square, terms)
+    _finish(norm, place, inputs, values, tl.sum(values * values, 1, keep_dims=True) * (1 / count))
 
 
 @triton.jit
@@ -83,51 +66,51 @@ def wide_norm_kernel(norm: Norm, tiling: Tiling) -> None:
     if norm.is_centred:
         sums = tl.zeros((1, tiling.width), tl.float32)
         for first in range(0, tiling.columns, tiling.width):
-            sums += _rows_at(norm, _piece(row, first, tiling))
+            place, inputs = _piece(norm, row, first, tiling)
+            sums += _rows_of(norm, place, inputs)
         mean = _mean(sums, count)
     squares = tl.zeros((1, tiling.width), tl.float32)
     for first in range(0, tiling.columns, tiling.width):
-        place = _piece(row, first, tiling)
-        values = _centred(_rows_at(norm, place), mean, place)
+        place, inputs = _piece(norm, row, first, tiling)
+        values = _centred(_rows_of(norm, place, inputs), mean, place)
         squares += values * values
     mean_square = _mean(squares, count)
     for first in range(0, tiling.columns, tiling.width):
-        place = _piece(row, first, tiling)
-        _finish(norm, place, _rows_at(norm, place) - mean, mean_square, _terms_at(norm, place))
+        place, inputs = _piece(norm, row, first, tiling)
+        _finish(norm, place, inputs, _rows_of(norm, place, inputs) - mean, mean_square)
 
 
 @triton.jit
-def _piece(row: Place, first: tl.tensor, tiling: Tiling) -> Place:
-    return with_columns(row, vector_span(first, tiling.width, tiling.columns, tiling.vector))
+def _piece(norm: Norm, row: Place, first: tl.tensor, tiling: Tiling) -> tl.tuple:
+    place = with_columns(row, vector_span(first, tiling.width, tiling.columns, tiling.vector))
+    return place, loaded(_located(norm, place, False), False)
 
 
 @triton.jit
-def _rows_at(norm: Norm, place: Place) -> tl.tensor:
-    """What is to be normalised, with zeros beyond the last column."""
-    at, inside = addresses(norm.x, place)
-    values = tl.load(at, inside, other=0.0).to(tl.float32)
+def _located(norm: Norm, place: Place, prefetches: tl.constexpr) -> tl.tuple:
+    """The parts of x; residual and gate; and then the six that `_finish` needs."""
+    parts = located((norm.x,), place, prefetches)
+    at, inside = parts[0]
     for _ in tl.static_range(1, norm.parts):
         at += norm.part_stride
-        values += tl.load(at, inside, other=0.0).to(tl.float32)
-    if norm.residual.data is not None:
-        values = read(norm.residual, place) + times(values, norm.gate, place)
-        if norm.gate.data is not None and norm.gate.column_stride is None:  # an infinite one would spoil the zeros
-            values = tl.where(inside, values, 0)
-    return values
+        parts += ((at, inside),)
+    terms = located((norm.weight, norm.scale, norm.shift, norm.style_gate, norm.out_scale, norm.eps), place, prefetches)
+    return parts + located((norm.residual, norm.gate), place, prefetches) + terms
 
 
 @triton.jit
-def _terms_at(norm: Norm, place: Place) -> _Terms:
-    gain = times(tl.full((), 1, tl.float32), norm.weight, place)
-    if norm.scale.data is not None:
-        gain *= 1 + read(norm.scale, place)
-    style_gate = tl.zeros((), tl.float32)
-    if norm.style_gate.data is not None:
-        style_gate = load(norm.style_gate, place)
-    shift = tl.zeros((), tl.float32)
-    if norm.shift.data is not None:
-        shift = read(norm.shift, place)
-    return _Terms(gain, shift, style_gate, scale_at(norm.out_scale, place))
+def _rows_of(norm: Norm, place: Place, inputs: tl.tuple) -> tl.tensor:
+    """What is to be normalised, with zeros beyond the last column."""
+    values, residual, gate = inputs[0], inputs[norm.parts], inputs[norm.parts + 1]
+    for part in tl.static_range(1, norm.parts):
+        values += inputs[part]
+    if norm.gate.data is not None:
+        values *= gate
+        if norm.gate.column_stride is None:  # an infinite one would spoil the zeros
+            values = tl.where(place.columns.inside[None, :], values, 0)
+    if norm.residual.data is not None:
+        values += residual
+    return values
 
 
 @triton.jit
@@ -142,19 +125,21 @@ def _centred(values: tl.tensor, mean: tl.tensor, place: Place) -> tl.tensor:
 
 
 @triton.jit
-def _finish(norm: Norm, place: Place, values: tl.tensor, mean_square: tl.tensor, terms: _Terms) -> None:
+def _finish(norm: Norm, place: Place, inputs: tl.tuple, values: tl.tensor, mean_square: tl.tensor) -> None:
+    weight, scale, shift, style_gate, out_scale, eps = inputs[norm.parts + 2 :]
     if norm.updated.data is not None:
         store(norm.updated, place, values, None)
         if norm.scale.data is not None:
             values = rounded_like(values, norm.updated)
-    values = values * tl.rsqrt(mean_square + read(norm.eps, place)) * terms.gain
-    if norm.shift.data is not None:
-        values += terms.shift
+    values *= tl.rsqrt(mean_square + eps)
+    if norm.weight.data is not None:
+        values *= weight
+    values = values * (1 + scale) + shift
     if norm.out_scale.data is not None:
-        values *= unscaling(terms.out_scale)
+        values *= unscaling(out_scale)
     store(norm.out, place, values, None)
     if norm.next_gate.data is not None:
         at, inside = addresses(norm.next_gate, place)
-        if norm.next_gate.row_stride is None:  # the first tile writes it for all
-            inside &= tl.min(place.rows.indices) == 0
-        tl.store(at, terms.style_gate, inside)
+        writers = place.rows.indices == 0 if norm.next_gate.row_stride is None else place.rows.inside
+        everywhere = tl.broadcast(at, writers[:, None])[0]
+        tl.store(everywhere, style_gate.to(at.dtype.element_ty), inside & writers[:, None])

@@ -3,21 +3,11 @@
 import triton
 import triton.language as tl
 
-from trilith._gemm.kernels.epilogue import activated, times
-from trilith._gemm.kernels.matrices import Matrices, store
+from trilith._gemm.kernels.epilogue import activated
+from trilith._gemm.kernels.matrices import Matrices, load, store
 from trilith._gemm.kernels.stream import await_earlier_work
 from trilith.nn import _definition
-from trilith.nn._kernel_steps import (
-    LEAST_SCALE,
-    Tiling,
-    place_of,
-    plus,
-    prefetch_shared,
-    read,
-    rounded_like,
-    scale_at,
-    unscaling,
-)
+from trilith.nn._kernel_steps import LEAST_SCALE, Tiling, fetched, loaded, located, place_of, rounded_like, unscaling
 
 SEARCHERS = tl.constexpr(256)
 """At most so many programs look for the largest element."""
@@ -31,10 +21,10 @@ def activate_kernel(
 ) -> None:
     """Out = activation(x) * ups / out_scale."""
     place = place_of(tl.program_id(0), tiling)
-    prefetch_shared(out_scale, place, tiling)
-    await_earlier_work(tiling.starts_early, True)
-    scale = scale_at(out_scale, place)
-    values = times(activated(read(x, place), activation), ups, place)
+    values, factors, scale = fetched((x, ups, out_scale), place, tiling)
+    values = activated(values, activation)
+    if ups.data is not None:
+        values *= factors
     if out_scale.data is not None:
         values *= unscaling(scale)
     store(out, place, values, None)
@@ -44,19 +34,20 @@ def activate_kernel(
 def add_kernel(residual: Matrices, x: Matrices, bias: Matrices, gate: Matrices, out: Matrices, tiling: Tiling) -> None:
     """Out = residual + gate * (x + bias)."""
     place = place_of(tl.program_id(0), tiling)
-    await_earlier_work(tiling.starts_early, True)
-    addend = read(x, place)
+    values, addend, shift, factors = fetched((residual, x, bias, gate), place, tiling)
     if bias.data is not None:
-        addend = rounded_like(plus(addend, bias, place), out)
-    store(out, place, read(residual, place) + times(addend, gate, place), None)
+        addend = rounded_like(addend + shift, out)
+    if gate.data is not None:
+        addend *= factors
+    store(out, place, values + addend, None)
 
 
 @triton.jit
 def add_positions_kernel(x: Matrices, positions: Matrices, bias: Matrices, out: Matrices, tiling: Tiling) -> None:
     """Out = x + bias + positions."""
     place = place_of(tl.program_id(0), tiling)
-    await_earlier_work(tiling.starts_early, True)
-    store(out, place, plus(read(x, place), bias, place) + read(positions, place), None)
+    values, addend, shift = fetched((x, positions, bias), place, tiling)
+    store(out, place, values + shift + addend, None)
 
 
 @triton.jit
@@ -65,14 +56,12 @@ def euler_step_kernel(
 ) -> None:
     """Out = x + (velocity + bias) * dt."""
     place = place_of(tl.program_id(0), tiling)
-    prefetch_shared(bias, place, tiling)
-    prefetch_shared(dt, place, tiling)
-    await_earlier_work(tiling.starts_early, True)
-    step = rounded_like(plus(read(velocity, place), bias, place), out)
+    values, step, shift, duration = fetched((x, velocity, bias, dt), place, tiling)
+    step = rounded_like(step + shift, out)
     if dt.data is not None:
         # A bare product would be fused with the sum below, and lose its rounding.
-        step = rounded_like(tl.fma(step, rounded_like(read(dt, place), out), 0.0), out)
-    store(out, place, read(x, place) + step, None)
+        step = rounded_like(tl.fma(step, rounded_like(duration, out), 0.0), out)
+    store(out, place, values + step, None)
 
 
 @triton.jit
@@ -81,7 +70,8 @@ def search_kernel(x: Matrices, found: tl.tensor, tiles: tl.tensor, tiling: Tilin
     await_earlier_work(tiling.starts_early, True)
     largest = tl.zeros((tiling.height, tiling.width), tl.int32)
     for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        largest = tl.maximum(largest, read(x, place_of(index, tiling)).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        magnitudes = load(x, place_of(index, tiling)).to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        largest = tl.maximum(largest, magnitudes)
     tl.store(found + tl.program_id(0), tl.max(largest))
 
 
@@ -91,9 +81,10 @@ def quantize_kernel(
 ) -> None:
     """Every program finishes the search for itself, which saves a kernel."""
     place = place_of(tl.program_id(0), tiling)
-    await_earlier_work(tiling.starts_early, True)
     each = tl.arange(0, SEARCHERS)
-    candidates, values = tl.load(found + each, each < searchers, other=0), read(x, place)
+    locations = located((x,), place, tiling.starts_early)[0], (found + each, each < searchers)
+    await_earlier_work(tiling.starts_early, True)
+    values, candidates = loaded(locations, tiling.starts_early)
     scale = tl.div_rn(tl.max(candidates).to(tl.float32, bitcast=True), _LARGEST_QUANTIZED)
     store(out, place, values * unscaling(scale), None)
     tl.store(scale_out, tl.where(scale < LEAST_SCALE, LEAST_SCALE, scale), tl.program_id(0) == 0)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from trilith._gemm.kernels.matrices import Matrices, Place, Span, addresses, load
+from trilith._gemm.kernels.matrices import Matrices, Place, Span, addresses
 from trilith._gemm.kernels.stream import await_earlier_work
-from trilith.nn._kernel_steps import Tiling, place_of, prefetch_shared, read, vector_span, with_columns
+from trilith.nn._kernel_steps import Tiling, fetched, loaded, located, place_of, vector_span, with_columns
 
 
 class Rope(NamedTuple):
@@ -35,21 +35,19 @@ def rope_kernel(rope: Rope, tiling: Tiling) -> None:
     """A tile has some heads of one token, of whichever kinds they are."""
     index = tl.program_id(0)
     place = place_of(index, tiling)
-    prefetch_shared(rope.table, place, tiling)
-    prefetch_shared(rope.position, place, tiling)
     token = (tl.zeros((), tl.int32) + place.member) % rope.tokens
-    await_earlier_work(tiling.starts_early, True)
-    position = tl.zeros((), tl.int64)
-    if rope.position.data is not None:
-        position = load(rope.position, place).to(tl.int64)
-    cos, sin = _pairs_of(read(rope.table, place))
     if rope.interleaved:
-        a, b = _pairs_of(read(rope.qkv, place))
-        a, b = _rotated(rope, place, a, b, cos, sin)
+        heads, table, position = fetched((rope.qkv, rope.table, rope.position), place, tiling)
+        a, b = _pairs_of(heads)
+        a, b = _rotated(rope, place, a, b, table)
         _distribute(rope, place, tl.join(a, b).reshape(tiling.height, tiling.width), token, position)
     else:
         first, second = _halves_of(place, index % tiling.across, rope.half_head, tiling)
-        a, b = _rotated(rope, place, read(rope.qkv, first), read(rope.qkv, second), cos, sin)
+        locations = located((rope.table, rope.position), place, tiling.starts_early)
+        locations += located((rope.qkv,), first, tiling.starts_early) + located((rope.qkv,), second, False)
+        await_earlier_work(tiling.starts_early, True)
+        table, position, a, b = loaded(locations, tiling.starts_early)
+        a, b = _rotated(rope, place, a, b, table)
         _distribute(rope, first, a, token, position)
         _distribute(rope, second, b, token, position)
 
@@ -67,13 +65,15 @@ def _halves_of(place: Place, column_tile: tl.tensor, half: tl.tensor, tiling: Ti
 
 
 @triton.jit
-def _rotated(rope: Rope, place: Place, a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tuple:
+def _rotated(rope: Rope, place: Place, a: tl.tensor, b: tl.tensor, table: tl.tensor) -> tl.tuple:
+    cos, sin = _pairs_of(table)
     is_value = (place.rows.indices >= rope.heads + rope.key_heads)[:, None]
     return tl.where(is_value, a, a * cos - b * sin), tl.where(is_value, b, b * cos + a * sin)
 
 
 @triton.jit
 def _distribute(rope: Rope, place: Place, values: tl.tensor, token: tl.tensor, position: tl.tensor) -> None:
+    position = position.to(tl.int64)
     fits = (position >= -token) & (position < rope.capacity - token)  # no sum with the position, which could wrap
     _store_heads(rope.q, 0, place, values, 0, rope.heads, True)
     _store_heads(rope.k_cache, position * rope.k_stride, place, values, rope.heads, rope.key_heads, fits)

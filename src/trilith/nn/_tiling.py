@@ -19,6 +19,8 @@ _WARP = 32
 _THREADS = 128
 _MOST_THREADS = 256
 _MOST_PER_THREAD = 16
+_PADDING = 1 / 8
+_NARROWEST = 16  # vectors in a tile that is narrowed to keep to that
 _RESIDENT_THREADS = 1024  # of an SM: half of what most can hold, which leaves room for the next kernel to start
 
 
@@ -73,6 +75,8 @@ def tiles_of_elements(operands: Operands, device: DeviceInfo, written: Collectio
     waves = cdiv(math.prod(shape), vector * _RESIDENT_THREADS * device.sm_count)
     per_thread = vector * min(next_power_of_2(waves), most_vectors)
     width = min(next_power_of_2(shape[-1]), _THREADS * per_thread)
+    while operands.rows.size > 1 and width > _NARROWEST * vector and -shape[-1] % width > _PADDING * shape[-1]:
+        width //= 2
     height = min(next_power_of_2(operands.rows.size), _THREADS * per_thread // width)
     return _tiles(operands, device, height, width, cdiv(shape[-1], width), vector, height * width // per_thread)
 

@@ -22,6 +22,17 @@ def invite_later_work(starts_early: tl.constexpr) -> None:
 
 
 @triton.jit
+def fence_loads(starts_early: tl.constexpr) -> None:
+    """Call between some loads and their first use, in a kernel that has already invited the next.
+
+    To save registers, ptxas holds loads back until others have arrived. It does not before an invitation, and a second
+    one has no other effect.
+    """
+    if starts_early:
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch(at: tl.tensor, wanted: tl.tensor) -> None:
     """Ask L2 for cache lines. It reads no value, so it may come before `await_earlier_work`."""
     code: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.s32 $0, 0; }"
