@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from trilith._bench import APPS_SUITES, SUITES, exact_gp, timing
+from trilith._bench import APPS_SUITES, NN_SUITES, SUITES, exact_gp, timing
 from trilith._dropin.switch import OVERRIDES, rerouted_calls
 
 
@@ -63,6 +63,17 @@ def test_every_part_of_a_family_runs_and_is_as_accurate_as_its_rival(command, fa
     for series in report["series"]:
         ours, theirs = series["cases"][0]["errors"].values()
         assert ours <= 2 * theirs < 5e-3
+
+
+def test_the_transformer_operators_are_one_series_and_as_accurate_as_their_rivals(command):
+    (series,) = json.loads(command("bench nn --json -").output)["series"]
+    names = [case["shape"]["case"].split()[0] for case in series["cases"]]
+    assert [f"nn-{name}" for name in dict.fromkeys(names)] == [suite.name for suite in NN_SUITES]
+    for name, case in zip(names, series["cases"], strict=True):
+        ours, theirs = case["errors"]["trilith"], case["errors"]["torch.compile"]
+        assert ours <= 2 * theirs + 1e-3 < 0.1
+        assert ("SDPA" in case["errors"]) == name.startswith("attention")
+        assert case["errors"].get("SDPA", 0) < 0.01
 
 
 def test_cholesky_s_other_suites_go_by_their_own_names(command):

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,8 @@ class Suite(NamedTuple):
     elements: Callable[[Shape], int]
     """About how many a case's input and result have."""
     workload: Callable[[Shape, torch.dtype, torch.device], Workload]
+    is_pooled: bool = False
+    """It is reported in one table with the rest of its family, whose rivals are the same."""
 
     def peak_bytes(self, shape: Shape, dtype: torch.dtype) -> int:
         """A round's inputs and results, and as much again as one of each for workspace."""
@@ -58,7 +60,8 @@ class Suite(NamedTuple):
 class Measurement:
     """One case's times and errors, by contender."""
 
-    shape: Shape
+    shape: Shape | tuple[str]
+    """In a pooled series, the case's name."""
     microseconds: dict[str, float]
     errors: dict[str, float]
     in_graph: bool
@@ -108,6 +111,19 @@ def measure(suite: Suite, shape: Shape, dtype: torch.dtype, device: torch.device
     return Measurement(shape, {name: 1e6 * time for name, time in seconds.items()}, errors, in_graph, other_errors)
 
 
-def label(shape: Shape) -> str:
+def pooled(all_series: Sequence[Series]) -> list[Series]:
+    """The same measurements, with one series for each type of a family that is pooled."""
+    results: dict[tuple[str, torch.dtype], Series] = {}
+    for series in all_series:
+        suite, rows = series.suite, series.measurements
+        if suite.is_pooled:
+            family, _, member = suite.name.partition("-")
+            suite = suite._replace(name=family, dimensions=("case",))
+            rows = [replace(row, shape=(f"{member} {label(row.shape)}",)) for row in rows]
+        results.setdefault((suite.name, series.dtype), Series(suite, series.dtype, [])).measurements.extend(rows)
+    return list(results.values())
+
+
+def label(shape: Shape | tuple[str]) -> str:
     """A shape as the command line writes it."""
     return "x".join(map(str, shape))

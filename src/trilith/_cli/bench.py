@@ -12,7 +12,7 @@ from rich.progress import Progress
 from trilith._bench import SUITES
 from trilith._bench.machine import device_name, free_bytes
 from trilith._bench.report import json_of, table_of
-from trilith._bench.suite import Series, Shape, Suite, label, measure
+from trilith._bench.suite import Series, Shape, Suite, label, measure, pooled
 from trilith._cli.console import CommandError, check_writable, choose_device, remark, remark_if_no_gpu, require_extra
 from trilith._runtime.files import replacing
 
@@ -36,7 +36,7 @@ def bench(
     if target.type == "cuda":
         torch.cuda.set_device(target)  # CUDA graphs and cuBLAS use the current one
     _measure_all(planned, target)
-    results = [series for series, _ in planned if series.measurements]
+    results = pooled([series for series, _ in planned if series.measurements])
     if not results:
         raise CommandError("nothing could be measured")
     _report(results, device_name(target), json, plot)

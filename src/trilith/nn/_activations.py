@@ -1,6 +1,5 @@
 """`gelu`, `silu`, `geglu` and `quantize_fp8`."""
 
-
 import torch
 from torch import Tensor
 
