@@ -103,6 +103,14 @@ class Operands:
         return Axis(self.layouts["out"].shape[axis], strides)
 
 
+def pointers(layouts: Mapping[str, Layout], *names: str) -> list[Pointer | None]:
+    """The named tensors' addresses, with None for those that are left out."""
+    found = {name: layouts.get(name, Layout()) for name in names}
+    return [
+        Pointer(name, each.dtype, is_aligned=each.is_aligned) if each.dtype else None for name, each in found.items()
+    ]
+
+
 def size_along(size: int, *strides: int) -> Count:
     """A size. Its divisors are only worth a compilation if some operand is contiguous along it."""
     return Count(size, counts_vectors=1 in strides)

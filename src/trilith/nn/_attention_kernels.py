@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 
 from trilith._gemm.kernels.matrices import Span, span
-from trilith._gemm.kernels.stream import await_earlier_work
+from trilith._gemm.kernels.stream import await_earlier_work, invite_later_work, prefetch
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_LINE_CHANNELS = tl.constexpr(64)
 _LOWEST = tl.constexpr(-3.0e38)  # finite, so that a row without keys gets no NaN from -inf + inf
 
 
@@ -83,15 +84,21 @@ def attention_kernel(problem: Attention, tiling: Tiling, parts: Parts, starts_ea
     key_head, member = index % problem.key_heads, index // problem.key_heads
     tokens, heads = rows.indices // problem.group, key_head * problem.group + rows.indices % problem.group
 
-    await_earlier_work(starts_early, True)
-    factor = 1.0 if problem.out_scale is None else 1 / tl.load(problem.out_scale)
-    q = _load(problem.q, _starts(problem.q, member, tokens, heads), rows.inside, problem, tiling)
+    q_starts = _starts(problem.q, member, tokens, heads)
+    if starts_early and tiling.is_one_step:
+        invite_later_work(starts_early)
+        keys = span(part * tiling.part_keys, tiling.step, problem.keys)
+        _prefetch(problem.k, _starts(problem.k, member, keys.indices, key_head), keys.inside, problem, tiling)
+        _prefetch(problem.v, _starts(problem.v, member, keys.indices, key_head), keys.inside, problem, tiling)
+    await_earlier_work(starts_early, not tiling.is_one_step)
+    out_scale = 1.0 if problem.out_scale is None else tl.load(problem.out_scale)
+    q = _load(problem.q, q_starts, rows.inside, problem, tiling)
     softmax = _attend(q, member, key_head, part * tiling.part_keys, problem, tiling)
 
     inverse_total = tl.where(softmax.total == 0, 0.0, 1 / softmax.total)
     if parts.results.data is None:
         starts = _starts(problem.out, member, tokens, heads)
-        _store(problem.out, starts, rows.inside, softmax.sums, inverse_total * factor, problem, tiling)
+        _store(problem.out, starts, rows.inside, softmax.sums, inverse_total / out_scale, problem, tiling)
     else:
         member = member * parts.count + part
         starts = _starts(parts.results, member, tokens, heads)
@@ -113,12 +120,13 @@ def join_kernel(
     results_at = _starts(parts.results, members, token, head) + channels.indices[None, :]
     log_totals_at = _starts(parts.log_totals, members, token, head)
 
-    await_earlier_work(starts_early, True)
-    factor = 1.0 if problem.out_scale is None else 1 / tl.load(problem.out_scale)
+    invite_later_work(starts_early)
+    await_earlier_work(starts_early, False)
+    out_scale = 1.0 if problem.out_scale is None else tl.load(problem.out_scale)
     results = tl.load(results_at, each.inside[:, None] & channels.inside[None, :], other=0.0)
     log_totals = tl.load(log_totals_at, each.inside[:, None], other=_LOWEST)
     weights = tl.exp2(log_totals - tl.max(log_totals))
-    joined = tl.sum(results * weights, 0) * (factor / tl.sum(weights))
+    joined = tl.sum(results * weights, 0) * (1 / (out_scale * tl.sum(weights)))
     out_at = _starts(problem.out, member, token, head) + channels.indices.to(tl.int64) * problem.out.channel_stride
     tl.store(out_at, joined.to(problem.out.data.dtype.element_ty), channels.inside)
 
@@ -161,9 +169,9 @@ def _with_step(softmax: _Softmax, q: tl.tuple, k: tl.tuple, v: tl.tuple, keys: S
     weights, fading = tl.exp2(logits - largest[:, None]), tl.exp2(softmax.largest - largest)
     total = softmax.total * fading + tl.sum(weights, 1)
     weights = weights.to(v[0].dtype)
-    sums = (_product(weights, v[0], softmax.sums[0] * fading[:, None]),)
+    sums = [_product(weights, v[0], softmax.sums[0] * fading[:, None])]
     if len(q) > 1:
-        sums = (sums[0], _product(weights, v[1], softmax.sums[1] * fading[:, None]))
+        sums = [sums[0], _product(weights, v[1], softmax.sums[1] * fading[:, None])]
     return _Softmax(largest, total, sums)
 
 
@@ -188,9 +196,9 @@ def _starts(array: Heads, member: tl.tensor, token: tl.tensor, head: tl.tensor) 
 
 @triton.jit
 def _pieces(problem: Attention, tiling: Tiling) -> tl.tuple:
-    pieces = (span(0, tiling.width, problem.channels),)
+    pieces = [span(0, tiling.width, problem.channels)]
     if tiling.extra_width > 0:
-        pieces = (pieces[0], span(tiling.width, tiling.extra_width, problem.channels))
+        pieces = [pieces[0], span(tiling.width, tiling.extra_width, problem.channels)]
     return pieces
 
 
@@ -205,6 +213,13 @@ def _load(array: Heads, starts: tl.tensor, inside: tl.tensor, problem: Attention
         tl.load(_addresses(array, starts, channels), inside[:, None] & channels.inside[None, :], other=0.0)
         for channels in _pieces(problem, tiling)
     ]
+
+
+@triton.jit
+def _prefetch(array: Heads, starts: tl.tensor, inside: tl.tensor, problem: Attention, tiling: Tiling) -> None:
+    """A cache of keys has often left L2 since it was last read."""
+    firsts = tl.arange(0, max(1, tiling.width // _LINE_CHANNELS)) * _LINE_CHANNELS
+    prefetch(_addresses(array, starts, Span(firsts, firsts < problem.channels)), inside[:, None])
 
 
 @triton.jit

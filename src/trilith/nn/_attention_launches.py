@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from trilith._gemm.layouts import Described, Layout, describe
+from trilith._gemm.layouts import Described, Layout, describe, pointers
 from trilith._gemm.support import check_device_supports
 from trilith._runtime import launcher
 from trilith._runtime.arguments import Count, Fixed, Number, Pointer
@@ -22,7 +22,7 @@ _NO_HEADS = Heads(None, None, None, None, None)
 def attend(
     out: Tensor, q: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, scale: float, out_scale: Tensor | None
 ) -> None:
-    """Each is (batch, tokens, heads, head size), and `out` may be exactly `q`. `valid` has one length, or a member's."""
+    """Each is (batch, tokens, heads, head size); `out` may be exactly `q`. `valid` has one length, or one a member."""
     if out.numel():
         operands = {"out": out, "q": q, "k": k, "v": v, "valid": valid, "scale": scale, "out_scale": out_scale}
         described, values = describe(operands.items())
@@ -40,7 +40,7 @@ def launches_for(described: Described, device: DeviceInfo) -> Launches:
     plan = plan_attention(members * key_heads, rows, keys, channels, problem.q.data.dtype.itemsize, device)
 
     steps = max(1, cdiv(keys, plan.step * plan.parts))
-    tiling = Tiling(*map(Fixed, plan[:4]), part_keys=Count(steps * plan.step), is_one_step=steps == 1)
+    tiling = Tiling._make([*map(Fixed, plan[:4]), Count(steps * plan.step), steps == 1])
     programs = members * key_heads * plan.parts * cdiv(rows, plan.rows)
     parts = _parts(plan.parts, queries, heads, channels)
     arguments = problem, tiling, parts, starts_early(device)
@@ -50,24 +50,24 @@ def launches_for(described: Described, device: DeviceInfo) -> Launches:
 
     results = members * queries * heads
     sides = (Fixed(next_power_of_2(side)) for side in (plan.parts, channels))
-    joining = triton_launch(join_kernel, results, problem, parts, *sides, starts_early(device), warps=2)
+    joining = triton_launch(join_kernel, results, problem, parts, *sides, starts_early(device), warps=plan.join_warps)
     totals = results * plan.parts
     return Launches([attending, joining], {"results": totals * channels, "log_totals": totals})
 
 
 def _problem(layouts: dict[str, Layout]) -> Attention:
-    def pointer(name: str) -> Pointer | None:
-        layout = layouts.get(name, Layout())
-        return layout.dtype and Pointer(name, layout.dtype, is_aligned=layout.is_aligned)
-
     (_, queries, heads, channels), (_, keys, key_heads, _) = layouts["q"].shape, layouts["k"].shape
-    arrays = {name: Heads(pointer(name), *map(layouts[name].stride, range(-4, 0))) for name in ("q", "k", "v", "out")}
+    arrays = {
+        name: Heads(*pointers(layouts, name), *map(layouts[name].stride, range(-4, 0)))
+        for name in ("q", "k", "v", "out")
+    }
+    valid, out_scale = pointers(layouts, "valid", "out_scale")
     return Attention(
         **arrays,
-        valid=pointer("valid"),
+        valid=valid,
         valid_stride=Count(layouts.get("valid", Layout()).stride(-1)),
         scale=Number("scale"),
-        out_scale=pointer("out_scale"),
+        out_scale=out_scale,
         queries=Count(queries),
         keys=Count(keys),
         key_heads=Fixed(key_heads),

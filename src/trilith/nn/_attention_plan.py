@@ -23,6 +23,7 @@ class AttentionPlan(NamedTuple):
     parts: int
     warps: int
     stages: int
+    join_warps: int = 4
 
 
 def plan_attention(

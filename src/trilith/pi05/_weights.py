@@ -17,7 +17,7 @@ class Linear(NamedTuple):
     """A weight, (out, in), and its bias. Also a LayerNorm's gain and bias."""
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Tensor
 
 
 class VisionLayer(NamedTuple):

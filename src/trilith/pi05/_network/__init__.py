@@ -1,0 +1,5 @@
+"""The network: from pixels, token ids and noise to normalised actions, as one CUDA graph."""
+
+from trilith.pi05._network.network import Network, Trace
+
+__all__ = ["Network", "Trace"]

@@ -1,0 +1,34 @@
+"""The inputs of one inference, in buffers that a CUDA graph can read again and again."""
+
+import torch
+from torch import Tensor
+
+from trilith.pi05._layout import ACTION_WIDTH, IMAGE_SIZE, TOKENS_PER_VIEW
+from trilith.pi05._network.projection import Storage
+
+
+class Frame:
+    """Room for some views and a prompt of up to `capacity` tokens. The real tokens come first."""
+
+    def __init__(self, views: int, capacity: int, chunk: int, table: Tensor, storage: Storage) -> None:
+        self.image_rows = views * TOKENS_PER_VIEW
+        self.rows, self.chunk = self.image_rows + capacity, chunk
+        self.table = storage.exact(table)
+        self.images = torch.zeros(views, IMAGE_SIZE, IMAGE_SIZE, 3, dtype=storage.dtype, device=storage.device)
+        self.noise = self.table.new_zeros(chunk, ACTION_WIDTH)
+        self.tokens = self.table.new_zeros(capacity, dtype=torch.int64)
+        self.length = self.tokens.new_full((), self.rows)
+        self._chunk_offsets = torch.arange(chunk, device=storage.device)
+
+    def fill(self, images: Tensor, tokens: Tensor, noise: Tensor) -> None:
+        """Rows past the prompt keep the ids that they had: nothing attends to them."""
+        if images.dtype == torch.uint8:
+            images = images.to(self.images.device).div(255 / 2).sub_(1)
+        self.images.copy_(images)
+        self.tokens[: len(tokens)].copy_(tokens)
+        self.noise.copy_(noise)
+        self.length.fill_(self.image_rows + len(tokens))
+
+    def action_table(self) -> Tensor:
+        """The rotations of the positions after the prefix."""
+        return self.table.index_select(0, self.length + self._chunk_offsets)

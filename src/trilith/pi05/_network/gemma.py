@@ -1,0 +1,61 @@
+"""What the prefix and the expert share: a layer's joined weights, the rotation of positions, and the cache."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trilith import nn
+from trilith.pi05._network.projection import Projection, Storage
+from trilith.pi05._weights import GemmaLayer
+
+_ROPE_BASE = 10_000
+
+
+class Products(NamedTuple):
+    """One layer's. Within a head of q or k, the two channels that rotate together are neighbours."""
+
+    qkv: Projection
+    o: Projection
+    gate_up: Projection
+    down: Projection
+
+
+class Cache(NamedTuple):
+    """One layer's keys and values, (rows, head size), of which the first `valid` count."""
+
+    keys: Tensor
+    values: Tensor
+    valid: Tensor
+
+    def attended(self, q: Tensor, o: Projection) -> Tensor:
+        """Attention from all heads of q, in the form that `o` takes."""
+        heads = q.view(len(q), -1, self.keys.shape[1])
+        return nn.attention(heads, self.keys[:, None], self.values[:, None], valid=self.valid, **o.takes).flatten(1)
+
+
+def joined(layer: GemmaLayer[Any], storage: Storage, gains: tuple[Tensor | float, Tensor | float] = (1, 1)) -> Products:
+    """The two norms' `gains` go into the weights after them, before those are rounded."""
+    head_size = len(layer.k)
+    qkv = torch.cat([_halves_in_turn(layer.q, head_size), _halves_in_turn(layer.k, head_size), layer.v])
+    gate_up = torch.cat([layer.gate, layer.up])
+    weights = storage.exact(qkv) * gains[0], layer.o, storage.exact(gate_up) * gains[1], layer.down
+    return Products(*(Projection(weight, None, storage) for weight in weights))
+
+
+def in_halves(keys: Tensor) -> Tensor:
+    """Cached keys, with their channels in the checkpoint's order."""
+    return torch.unflatten(keys, -1, (-1, 2)).mT.flatten(-2)
+
+
+def rotation_table(positions: int, head_size: int, round_frequencies: bool) -> Tensor:
+    """For each position, the cosine and the sine of each pair's angle in turn."""
+    frequencies = _ROPE_BASE ** -(torch.arange(0, head_size, 2, dtype=torch.float64, device="cpu") / head_size)
+    if round_frequencies:
+        frequencies = frequencies.bfloat16().double()
+    angles = torch.arange(positions, device="cpu")[:, None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()], -1).flatten(1)
+
+
+def _halves_in_turn(weight: Tensor, head_size: int) -> Tensor:
+    return torch.unflatten(weight, 0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)

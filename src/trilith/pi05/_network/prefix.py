@@ -1,0 +1,38 @@
+"""The Gemma that reads the images and the prompt. All that it leaves is each layer's keys and values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from trilith import nn
+from trilith.pi05._network.gemma import Cache, joined
+from trilith.pi05._network.projection import Storage
+from trilith.pi05._weights import Prefix
+
+
+class PrefixStack:
+    """Every token attends to every valid one."""
+
+    def __init__(self, prefix: Prefix, storage: Storage) -> None:
+        self._embedding = storage.rounded(prefix.embedding)
+        self.width, self.head_size = prefix.embedding.shape[1], len(prefix.layers[0].k)
+        self._heads = len(prefix.layers[0].q) // self.head_size
+        self.layers = [
+            joined(layer, storage, (1 + storage.exact(layer.attention_norm), 1 + storage.exact(layer.mlp_norm)))
+            for layer in prefix.layers
+        ]
+        self.products = [*(layer._asdict() for layer in self.layers[:-1]), {"qkv": self.layers[-1].qkv}]
+
+    def embed(self, tokens: Tensor, out: Tensor) -> None:
+        """Text tokens are scaled, as image tokens are not."""
+        torch.mul(self._embedding.index_select(0, tokens), self.width**0.5, out=out)
+
+    def __call__(self, x: Tensor, table: Tensor, caches: Sequence[Cache]) -> None:
+        """Fill the caches, and use up x."""
+        for (qkv, o, gate_up, down), cache in zip(self.layers, caches, strict=True):
+            q = nn.rope_cache(qkv(nn.rms_norm(x, **qkv.takes)), table, cache.keys, cache.values, heads=self._heads)
+            if cache is caches[-1]:
+                return
+            o(cache.attended(q, o), residual=x, out=x)
+            down(gate_up(nn.rms_norm(x, **gate_up.takes), activation="geglu", **down.takes), residual=x, out=x)

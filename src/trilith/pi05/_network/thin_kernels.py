@@ -1,0 +1,162 @@
+"""The expert's products: a few rows times a large weight.
+
+Nothing writes the weights while the network runs. So a program takes its share of them while earlier kernels still
+work, and only the few rows are left to fetch once those end. The weights are the tensor core's tall operand.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from trilith._gemm.kernels.epilogue import activated, column_span
+from trilith._gemm.kernels.matrices import Span, span
+from trilith._gemm.kernels.stream import await_earlier_work, invite_later_work, prefetch
+
+_LINE_BITS = tl.constexpr(1024)
+
+
+class Thin(NamedTuple):
+    """x_scale * weight_scale * x @ weight^T. Like the results, they are contiguous."""
+
+    x: Any
+    weight: Any
+    weight_map: Any
+    """For the copy engine, if there is one."""
+    x_scale: Any
+    weight_scale: Any
+    rows: Any
+    columns: Any
+    depth: Any
+
+
+class Cut(NamedTuple):
+    """A program takes a tile and one part of the depth, in steps. All but the rows divide their sizes."""
+
+    rows: Any
+    columns: Any
+    step: Any
+    parts: Any
+
+
+class _Tile(NamedTuple):
+    rows: Any
+    first_column: Any
+    part: Any
+    x_at: Any
+    lines: Any
+    """Where the tile's rows of the weight start."""
+    weights: Any
+    """Those of the first step."""
+    scales: Any
+
+
+@triton.jit
+def partial_sums_kernel(problem: Thin, cut: Cut, sums: tl.tensor, starts_early: tl.constexpr) -> None:
+    """Store each part's sums, for the norm that follows to add up."""
+    tile = _start(problem, cut, False, starts_early)
+    part = sums + tile.part * problem.rows * problem.columns
+    _store(part + tile.first_column, problem.columns, tile.rows, _product(tile, problem, cut))
+
+
+@triton.jit
+def gated_kernel(problem: Thin, cut: Cut, out: tl.tensor, out_scale: tl.tensor, starts_early: tl.constexpr) -> None:
+    """Store gelu(gate) * up / out_scale, for a weight of [gate | up]."""
+    factor = 1.0 if out_scale is None else 1 / tl.load(out_scale)
+    tile = _start(problem, cut, True, starts_early)
+    gates, ups = _pairs(_product(tile, problem, cut))
+    _store(out + tile.first_column // 2, problem.columns // 2, tile.rows, activated(gates, "gelu_tanh") * ups * factor)
+
+
+@triton.jit
+def rotating_kernel(
+    problem: Thin, cut: Cut, outs: tl.tuple, table: tl.tensor, head_size: tl.constexpr, starts_early: tl.constexpr
+) -> None:
+    """Store q and k, rotated, and v, for a weight of [q | k | v] with one key head. A tile lies within a head."""
+    tile = _start(problem, cut, False, starts_early)
+    channel, query_width = tile.first_column % head_size, problem.columns - 2 * head_size
+    turns = tl.load(_addresses(table + channel, head_size, tile.rows, cut.columns), tile.rows.inside[:, None])
+    values = _product(tile, problem, cut)
+
+    q, k, v = outs
+    if tile.first_column < query_width:
+        _store(q + tile.first_column, query_width, tile.rows, _rotated(values, turns))
+    elif tile.first_column == query_width + channel:
+        _store(k + channel, head_size, tile.rows, _rotated(values, turns))
+    else:
+        _store(v + channel, head_size, tile.rows, values)
+
+
+@triton.jit
+def _start(problem: Thin, cut: Cut, is_gated: tl.constexpr, starts_early: tl.constexpr) -> _Tile:
+    """All that can be done before earlier work ends; then wait for that."""
+    invite_later_work(starts_early)
+    index, across = tl.program_id(0), problem.columns // cut.columns
+    part, first_column = index % cut.parts, index // cut.parts % across * cut.columns
+    rows = span(index // cut.parts // across * cut.rows, cut.rows, problem.rows)
+    columns = column_span(first_column, cut.columns, problem.columns, is_gated).indices
+    part_depth: tl.constexpr = problem.depth // cut.parts
+    lines = problem.weight + columns[:, None] * problem.depth
+
+    scales = 1.0 if problem.weight_scale is None else tl.load(problem.weight_scale + columns)[:, None]
+    if problem.x_scale is not None:
+        scales *= tl.load(problem.x_scale)
+    _prefetch_later_steps(lines + part * part_depth, part_depth, cut.step)
+    weights = _load_weights(problem, cut, lines, first_column, part * part_depth)
+    x_at = _addresses(problem.x + part * part_depth, problem.depth, rows, cut.step)
+    await_earlier_work(starts_early, False)
+    return _Tile(rows, first_column, part, x_at, lines, weights, scales)
+
+
+@triton.jit
+def _load_weights(problem: Thin, cut: Cut, lines: tl.tensor, first_column: tl.tensor, first: tl.tensor) -> tl.tensor:
+    if problem.weight_map is None:
+        weights = tl.load(lines + first + tl.arange(0, cut.step)[None, :])
+    else:
+        ways: tl.constexpr = problem.weight_map.block_shape[1]
+        weights = problem.weight_map.load([first_column // ways, 0, first]).reshape(cut.columns, cut.step)
+    return weights
+
+
+@triton.jit
+def _prefetch_later_steps(lines: tl.tensor, depth: tl.constexpr, step: tl.constexpr) -> None:
+    line: tl.constexpr = _LINE_BITS // lines.dtype.element_ty.primitive_bitwidth
+    if step >= line:
+        for first in tl.static_range(step, depth, step):
+            at = lines + first + tl.arange(0, step // line)[None, :] * line
+            prefetch(at, tl.full(at.shape, True, tl.int1))
+
+
+@triton.jit
+def _product(tile: _Tile, problem: Thin, cut: Cut) -> tl.tensor:
+    inside = tile.rows.inside[:, None]
+    sums = tl.dot(tile.weights, tl.load(tile.x_at, inside).T)
+    part_depth: tl.constexpr = problem.depth // cut.parts
+    for first in range(cut.step, part_depth, cut.step):
+        x = tl.load(tile.x_at + first, inside)
+        weights = _load_weights(problem, cut, tile.lines, tile.first_column, tile.part * part_depth + first)
+        sums = tl.dot(weights, x.T, sums)
+    return (sums * tile.scales).T
+
+
+@triton.jit
+def _pairs(values: tl.tensor) -> tl.tuple:
+    return values.reshape(values.shape[0], values.shape[1] // 2, 2).split()
+
+
+@triton.jit
+def _rotated(values: tl.tensor, turns: tl.tensor) -> tl.tensor:
+    a, b = _pairs(values)
+    cos, sin = _pairs(turns)
+    return tl.interleave(a * cos - b * sin, b * cos + a * sin)
+
+
+@triton.jit
+def _addresses(first: tl.tensor, row_stride: tl.constexpr, rows: Span, width: tl.constexpr) -> tl.tensor:
+    return first + rows.indices[:, None] * row_stride + tl.arange(0, width)[None, :]
+
+
+@triton.jit
+def _store(first: tl.tensor, row_stride: tl.constexpr, rows: Span, values: tl.tensor) -> None:
+    at = _addresses(first, row_stride, rows, values.shape[1])
+    tl.store(at, values.to(first.dtype.element_ty), rows.inside[:, None])
