@@ -33,6 +33,8 @@ class Tiling(NamedTuple):
     vector: Any
     """How many neighbours a thread holds. If accesses differed in that, values would pass through shared memory."""
     starts_early: Any
+    is_small: Any
+    """There is at most one program for each SM."""
 
 
 @triton.jit
@@ -88,6 +90,8 @@ def _prefetch(matrices: Matrices, place: Place, at: tl.tensor, inside: tl.tensor
     if matrices.column_stride is not None:
         step: tl.constexpr = _SECTOR if matrices.row_stride is None else place.columns.indices.shape[0]
         inside &= (place.columns.indices & (step - 1) == 0)[None, :]
+    if matrices.row_stride is None:  # one asks for all, since requests for the same line queue up
+        inside &= tl.program_id(0) == 0
     prefetch(at, inside)
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from trilith._gemm.kernels.matrices import Place, addresses, store
-from trilith._gemm.kernels.stream import await_earlier_work
+from trilith._gemm.kernels.stream import await_earlier_work, invite_later_work
 from trilith.nn._kernel_steps import (
     Tiling,
     loaded,
@@ -45,6 +45,7 @@ class Norm(NamedTuple):
 @triton.jit
 def norm_kernel(norm: Norm, tiling: Tiling) -> None:
     """A tile has whole rows, which stay in registers."""
+    invite_later_work(tiling.starts_early and tiling.is_small)  # a product can then fetch its weights for longer
     place = place_of(tl.program_id(0), tiling)
     locations = _located(norm, place, tiling.starts_early)
     count = tiling.columns.to(tl.float32)

@@ -103,5 +103,6 @@ def _tiles(
         width=Fixed(width),
         vector=Fixed(min(vector, width)),
         starts_early=starts_early(device),
+        is_small=operands.members * down * across <= device.sm_count,
     )
     return Tiles(tiling, operands.members * down * across, max(1, threads // _WARP))
