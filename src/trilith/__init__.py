@@ -1,5 +1,8 @@
 """Dense linear algebra on NVIDIA tensor cores, called from PyTorch."""
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from trilith import blas, nn
 from trilith._dropin.switch import Acceleration, accelerate
 from trilith._gemm.functions import linear, matmul, plan_gemm
@@ -74,3 +77,10 @@ __all__ = [
     "solve_triangular",
     "triangular_inverse",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """Most programs have no use for the robot policy, so it is imported on first use."""
+    if name != "pi05":
+        raise AttributeError(f"module 'trilith' has no attribute {name!r}")
+    return _import_module("trilith.pi05")

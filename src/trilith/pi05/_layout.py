@@ -7,6 +7,12 @@ PATCH_SIZE = 14
 TOKENS_PER_VIEW = (IMAGE_SIZE // PATCH_SIZE) ** 2
 VISION_HEAD_SIZE = 72
 ACTION_WIDTH = 32
+STEPS = 10
+MAX_VIEWS = 3
+
+# Far beyond any model's. A slip of the finger should not fill the GPU.
+MAX_CHUNK = 1024
+MAX_STEPS = 100
 
 VISION = "paligemma_with_expert.paligemma.model.vision_tower"
 PROJECTOR = "paligemma_with_expert.paligemma.model.multi_modal_projector.linear"

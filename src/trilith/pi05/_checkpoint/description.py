@@ -1,0 +1,84 @@
+"""What either format says about a policy, and the caller's choices that apply to both."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trilith._runtime.errors import ArgumentError
+from trilith.pi05._checkpoint.settings import Settings
+from trilith.pi05._errors import CheckpointError
+from trilith.pi05._layout import ACTION_WIDTH, MAX_VIEWS
+from trilith.pi05._options import Options, PathName, chosen
+from trilith.pi05._robots import ROBOTS, Robot
+from trilith.pi05._statistics import Scaling, Statistics
+from trilith.pi05._translator import Translator
+
+NORM_STATS = "norm_stats.json"
+
+
+class Description(NamedTuple):
+    """All but the weights."""
+
+    chunk: int
+    steps: int
+    round_frequencies: bool
+    translator: Translator
+
+
+def read_statistics(source: PathName | Mapping[str, Any]) -> tuple[Statistics, Statistics]:
+    """Of the state and the actions, from openpi's norm_stats.json or a lerobot data set's meta/stats.json."""
+    if isinstance(source, Mapping):
+        found = Settings("norm_stats", source)
+    else:
+        path = Path(source).expanduser()
+        found = Settings.read(path / NORM_STATS if path.is_dir() else path)
+    if "norm_stats" in found:
+        found = found.section("norm_stats")
+    state = found.section("observation.state" if "observation.state" in found else "state")
+    actions = found.section("action" if "action" in found else "actions")
+    return Statistics(state.where, state.left), Statistics(actions.where, actions.left)
+
+
+def fitting_robots(named: str | None, state: Scaling, actions: Scaling) -> list[Robot]:
+    """The one that was named, or else those whose sizes fit. ALOHA is never guessed: its conversions are at stake."""
+    if named is None:
+        sizes = state.unpadded_size, actions.unpadded_size
+        return [
+            robot for robot in (ROBOTS["libero"], ROBOTS["droid"]) if (robot.state_size, robot.action_size) == sizes
+        ]
+    robot = ROBOTS[named]
+    if not state.fits(robot.state_size) or not actions.fits(robot.action_size):
+        raise CheckpointError(
+            f"robot {named!r} has a state of {robot.state_size} and actions of {robot.action_size}, "
+            f"but the checkpoint's statistics have {state.unpadded_size} and {actions.unpadded_size} columns"
+        )
+    return [robot]
+
+
+def customised(robots: Iterable[Robot], options: Options, actions: Scaling) -> tuple[Robot, ...]:
+    """With the caller's own keys and size."""
+    changes: dict[str, Any] = {}
+    if options.cameras:
+        changes |= {"cameras": tuple(options.cameras), "optional_cameras": (), "camera_names": ()}
+    if options.state_keys:
+        changes["state_keys"] = tuple(options.state_keys)
+    if options.action_size:
+        changes["action_size"] = options.action_size
+    changed = tuple(robot._replace(**changes) for robot in robots)
+    for robot in changed:
+        if robot.action_size > (most := min(actions.size, ACTION_WIDTH)):
+            raise CheckpointError(f"action_size is {robot.action_size}, but the checkpoint gives {most} columns")
+        if not robot.needed_cameras or len(robot.cameras) > MAX_VIEWS:
+            raise CheckpointError(f"the checkpoint's cameras are {robot.cameras}: give 1 to {MAX_VIEWS} as cameras")
+    return changed
+
+
+def relative_columns(default: Iterable[int], options: Options, robots: tuple[Robot, ...]) -> tuple[int, ...]:
+    """Each must be a column of the actions and of the state."""
+    columns = tuple(chosen(options.relative_actions, default))
+    shared = min(min(robot.action_size, robot.state_size) for robot in robots)
+    if columns and max(columns) >= shared:
+        raise ArgumentError(
+            f"relative_actions has column {max(columns)}, but the state and actions share only {shared}"
+        )
+    return columns

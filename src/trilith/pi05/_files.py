@@ -1,0 +1,101 @@
+"""Finding and reading a checkpoint's files, in a folder or on the Hugging Face hub."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from trilith.pi05._errors import CheckpointError
+from trilith.pi05._options import PathName
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+PALIGEMMA = "google/paligemma-3b-pt-224"
+
+_TOKENIZERS = ("tokenizer.model", "paligemma_tokenizer.model")
+_SMALL_FILES = ("*.json", "policy_*.safetensors", *_TOKENIZERS)
+_WHERE_TO_GET_IT = f"{PALIGEMMA} needs a login; the same file is public at gs://big_vision/paligemma_tokenizer.model"
+
+
+def checkpoint_folder(source: PathName) -> Path:
+    """From the hub only the small files come at first, so that a refusal does not wait for gigabytes."""
+    return _folder(source, _SMALL_FILES)
+
+
+def weights_file(source: PathName, folder: Path) -> Path:
+    """From the same revision as the small files, whose folder is named after it."""
+    if Path(source).expanduser().is_dir():
+        return folder / WEIGHTS
+    from huggingface_hub import hf_hub_download
+
+    with _naming_failure(f"the hub did not give {WEIGHTS} of {source}"):
+        return Path(hf_hub_download(str(source), WEIGHTS, revision=folder.name))
+
+
+def tokenizer_file(choice: PathName | None, folder: Path, trained_with: str = PALIGEMMA) -> Path:
+    """The caller's; else one that lies in the checkpoint; else PaliGemma's, from the hub."""
+    if choice is not None:
+        path = Path(choice).expanduser()
+        found = path if path.is_file() else _tokenizer_in(_folder(choice, _TOKENIZERS))
+    elif (found := _tokenizer_in(folder)) is None:
+        if trained_with != PALIGEMMA:
+            raise CheckpointError(f"the checkpoint's tokenizer_name is {trained_with!r}: give its model as tokenizer")
+        try:
+            return tokenizer_file(PALIGEMMA, folder)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{folder} has no tokenizer.model: give one as tokenizer. {_WHERE_TO_GET_IT}"
+            ) from error
+    if found is None:
+        raise CheckpointError(f"tokenizer is {str(choice)!r}, which has no tokenizer.model")
+    return found
+
+
+def existing(path: Path) -> Path:
+    """The path, if it is a file."""
+    if not path.is_file():
+        raise CheckpointError(f"there is no file {path}")
+    return path
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A .safetensors file's tensors, which are mapped and not copied, and its metadata."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(existing(path), "pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+    except SafetensorError as error:
+        raise CheckpointError(f"{path} is cut short, is a Git LFS pointer, or is not safetensors: {error}") from error
+
+
+def _tokenizer_in(folder: Path) -> Path | None:
+    return next((folder / name for name in _TOKENIZERS if (folder / name).is_file()), None)
+
+
+def _folder(source: PathName, patterns: tuple[str, ...]) -> Path:
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise CheckpointError(f"a folder or a name on the hub is needed, and {source!r} is neither")
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise CheckpointError(f"{path} is a file, but the folder that holds it is needed")
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        raise CheckpointError(f"there is no folder {path}")
+    from huggingface_hub import snapshot_download
+
+    with _naming_failure(f"there is no folder {source}, and the hub did not give that model"):
+        return Path(snapshot_download(source, allow_patterns=list(patterns)))
+
+
+@contextlib.contextmanager
+def _naming_failure(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{problem}: {' '.join(str(error).split())}") from error

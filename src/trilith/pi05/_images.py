@@ -1,0 +1,76 @@
+"""From a camera's frames to the network's square images, as openpi or lerobot makes them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from trilith._runtime.errors import ArgumentError
+from trilith.pi05._layout import IMAGE_SIZE
+
+BLACK = -1.0
+OVERSHOOT = 1e-3
+"""How far past its range rounding may have taken a pixel."""
+
+_SQUARE = (IMAGE_SIZE, IMAGE_SIZE, 3)
+
+
+class Framing(NamedTuple):
+    """A frame is scaled to fit the square, and centred."""
+
+    as_openpi: bool
+    """openpi resizes with antialiasing and keeps whole numbers to 255 throughout. lerobot does neither."""
+    padding: float
+    """The value around the frame, where black is -1 and white 1."""
+
+    def images_of(self, frames: Mapping[str, NDArray[Any]], device: torch.device) -> Tensor:
+        """(views, 224, 224, 3): bytes on the host if nothing had to change, and else floats on the device."""
+        checked = [self._checked(key, frame) for key, frame in frames.items()]
+        if all(frame.shape == _SQUARE and frame.dtype == np.uint8 for frame in checked):
+            return torch.from_numpy(np.stack(checked))
+        images = torch.full((len(checked), *_SQUARE), self.padding, dtype=torch.float32, device=device)
+        for image, frame in zip(images, checked, strict=True):
+            height, width = _fitted_size(frame)
+            top, left = (IMAGE_SIZE - height) // 2, (IMAGE_SIZE - width) // 2
+            white = 255 if frame.dtype == np.uint8 else 1
+            pixels = self._resized(frame, (height, width), device)
+            torch.sub(pixels * (2 / white), 1, out=image[top : top + height, left : left + width])
+        return images
+
+    def _checked(self, key: str, frame: NDArray[Any]) -> NDArray[Any]:
+        """With channels last, as bytes or float32."""
+        pixels = frame[0] if frame.ndim == 4 and len(frame) == 1 else frame
+        if pixels.ndim == 3 and len(pixels) == 3:
+            pixels = pixels.transpose(1, 2, 0)
+        if pixels.shape[2:] != (3,) or not pixels.size or 0 in _fitted_size(pixels):
+            raise ArgumentError(f"{key} has shape {frame.shape}, but an RGB image, (H, W, 3) or (3, H, W), is needed")
+        if min(pixels.strides) < 0:  # turned, or from BGR; NumPy copies that far quicker plane by plane
+            pixels = pixels.transpose(2, 0, 1).copy().transpose(1, 2, 0)
+        if pixels.dtype == np.uint8:
+            return pixels
+        if pixels.dtype.kind != "f":
+            raise ArgumentError(f"{key} is {pixels.dtype}, but uint8, or floats from 0 to 1, are needed")
+        least, most = pixels.min(), pixels.max()
+        if not -OVERSHOOT <= least <= most <= 1 + OVERSHOOT:
+            raise ArgumentError(f"{key} holds floats from {least:g} to {most:g}, but they must be from 0 to 1")
+        return (255 * pixels).astype(np.uint8) if self.as_openpi else pixels.astype(np.float32, copy=False)
+
+    def _resized(self, frame: NDArray[Any], size: tuple[int, int], device: torch.device) -> Tensor:
+        # A copy, since PyTorch objects to memory that may not be written.
+        pixels = torch.from_numpy(frame.copy(order="K")).to(device).float()
+        if pixels.shape[:2] == size:
+            return pixels
+        planes = interpolate(pixels.permute(2, 0, 1)[None], size, mode="bilinear", antialias=self.as_openpi)
+        resized: Tensor = (planes.round_() if self.as_openpi else planes)[0].permute(1, 2, 0)
+        return resized
+
+
+def _fitted_size(frame: NDArray[Any]) -> tuple[int, int]:
+    """By the references' own floating-point steps, which for some sizes leave the longer side at 223."""
+    height, width = frame.shape[:2]
+    ratio = max(height, width) / IMAGE_SIZE
+    return int(height / ratio), int(width / ratio)

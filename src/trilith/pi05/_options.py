@@ -1,0 +1,84 @@
+"""The caller's choices in `Policy.load`, checked before any file is read. None leaves a choice to the checkpoint."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+from trilith._runtime.errors import ArgumentError
+from trilith.pi05._layout import MAX_CHUNK, MAX_STEPS, MAX_VIEWS
+from trilith.pi05._robots import ROBOTS
+
+PathName = str | os.PathLike[str]
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`Policy.load` describes them."""
+
+    tokenizer: PathName | None = None
+    norm_stats: PathName | Mapping[str, Any] | None = None
+    calibration: PathName | None = None
+    state_in_prompt: bool | None = None
+    pad_state: bool | None = None
+    round_frequencies: bool | None = None
+    convert_aloha: bool | None = None
+    robot: str | None = None
+    cameras: Sequence[str] | None = None
+    state_keys: Sequence[str] | None = None
+    relative_actions: Sequence[int] | None = None
+    action_size: int | None = None
+    chunk: int | None = None
+    steps: int | None = None
+    image_padding: float | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, (is_valid, needed) = getattr(self, field.name), _RULES[field.name]
+            if value is not None and not is_valid(value):
+                raise ArgumentError(f"{field.name} is {value!r}, but {needed} is needed")
+
+
+def chosen(choice: Value | None, default: Value) -> Value:
+    """The caller's choice, if there is one."""
+    return default if choice is None else choice
+
+
+def is_whole(value: Any, least: int, most: float = math.inf) -> bool:
+    """True and False do not count."""
+    return isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _are_distinct(values: Any, is_valid: Callable[[Any], bool]) -> bool:
+    return isinstance(values, list | tuple | range) and all(map(is_valid, values)) and len(set(values)) == len(values)
+
+
+def _are_keys(values: Any, most: float = math.inf) -> bool:
+    return _are_distinct(values, lambda key: isinstance(key, str)) and 1 <= len(values) <= most
+
+
+_FLAGS = ("state_in_prompt", "pad_state", "round_frequencies", "convert_aloha")
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    **dict.fromkeys(_FLAGS, (lambda value: isinstance(value, bool), "True or False")),
+    "tokenizer": (_is_path, "a path or a hub name"),
+    "calibration": (_is_path, "a path"),
+    "norm_stats": (lambda value: _is_path(value) or isinstance(value, Mapping), "a path or a mapping"),
+    "robot": (lambda value: value in tuple(ROBOTS), f"one of {', '.join(ROBOTS)}"),
+    "cameras": (lambda value: _are_keys(value, MAX_VIEWS), f"a list of 1 to {MAX_VIEWS} different keys"),
+    "state_keys": (_are_keys, "a list of different keys"),
+    "relative_actions": (
+        lambda value: _are_distinct(value, lambda column: is_whole(column, 0)),
+        "a list of different column numbers, or an empty one,",
+    ),
+    "action_size": (lambda value: is_whole(value, 1), "a positive whole number"),
+    "chunk": (lambda value: is_whole(value, 1, MAX_CHUNK), f"a whole number from 1 to {MAX_CHUNK}"),
+    "steps": (lambda value: is_whole(value, 1, MAX_STEPS), f"a whole number from 1 to {MAX_STEPS}"),
+    "image_padding": (lambda value: isinstance(value, Real) and -3 <= float(value) <= 1, "a number from -3 to 1"),
+}

@@ -1,0 +1,310 @@
+"""The public face of pi0.5."""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trilith._runtime.device import gpu_index
+from trilith._runtime.errors import ArgumentError, ArgumentTypeError
+from trilith.pi05._calibration import Calibration, fingerprint, read_calibration, write_calibration
+from trilith.pi05._checkpoint import describe
+from trilith.pi05._errors import NonFiniteActionsError, warn
+from trilith.pi05._files import checkpoint_folder, read_tensors, weights_file
+from trilith.pi05._layout import ACTION_WIDTH, MAX_VIEWS, STEPS
+from trilith.pi05._network import Network
+from trilith.pi05._options import Options, PathName, chosen
+from trilith.pi05._prompt import MAX_TOKENS, check_vocabulary
+from trilith.pi05._robots import Observation
+from trilith.pi05._tensors import Inputs, Limits
+from trilith.pi05._translator import Translator
+from trilith.pi05._weights import read_weights
+
+Device = torch.device | str | int | None
+
+
+class Policy:
+    """pi0.5, made by `load` or `from_state_dict`. Threads may share one: their calls take turns."""
+
+    def __init__(
+        self,
+        state_dict: Mapping[str, Tensor],
+        translator: Translator | None,
+        *,
+        chunk: int,
+        steps: int,
+        round_frequencies: bool,
+        dtype: str,
+        device: torch.device,
+        calibration: PathName | None,
+    ) -> None:
+        weights = read_weights(state_dict)
+        vocabulary = len(weights.prefix.embedding)
+        if translator:
+            check_vocabulary(translator.tokenizer, vocabulary)
+        self._dtype = dtype
+        self._device = device
+        self._translator = translator
+        self._limits = Limits(chunk, vocabulary, translator.wording.max_tokens if translator else MAX_TOKENS)
+        self._lock = threading.Lock()
+        self._conditions = {
+            "weights": fingerprint(weights) if dtype == "fp8" else "",
+            "chunk": str(chunk),
+            "steps": str(steps),
+            "round_frequencies": str(round_frequencies),
+            **(translator.conditions() if translator else {}),
+        }
+        self._calibration: Calibration | None = None
+        if calibration is not None:
+            self._calibration = read_calibration(Path(calibration).expanduser(), self._conditions)
+        self._network = Network(
+            weights, chunk=chunk, steps=steps, dtype=dtype, device=device, round_frequencies=round_frequencies
+        )
+        if self._calibration:
+            self._network.calibration = self._calibration.scales
+
+    @classmethod
+    def load(
+        cls,
+        folder_or_hub_name: PathName,
+        *,
+        dtype: str = "bf16",
+        device: Device = None,
+        tokenizer: PathName | None = None,
+        norm_stats: PathName | Mapping[str, Any] | None = None,
+        state_in_prompt: bool | None = None,
+        cameras: Sequence[str] | None = None,
+        steps: int | None = None,
+        calibration: PathName | None = None,
+        robot: str | None = None,
+        state_keys: Sequence[str] | None = None,
+        action_size: int | None = None,
+        relative_actions: Sequence[int] | None = None,
+        convert_aloha: bool | None = None,
+        chunk: int | None = None,
+        pad_state: bool | None = None,
+        image_padding: float | None = None,
+        round_frequencies: bool | None = None,
+    ) -> Self:
+        """Read a lerobot or openpi PyTorch checkpoint. An option that is None follows the checkpoint.
+
+        Args:
+            folder_or_hub_name: A folder, or a name such as "lerobot/pi05_libero_finetuned".
+            dtype: "bf16", "fp16" or "fp8"; on the CPU also "fp32".
+            device: By default the current GPU, or the CPU if there is none.
+            tokenizer: PaliGemma's SentencePiece model: a file, a folder or a hub name.
+            norm_stats: Statistics in place of the checkpoint's: a JSON file of either format, or its content.
+            state_in_prompt: Whether the state is written into the prompt. An openpi checkpoint needs this.
+            cameras: The observation's keys for the images, in the order of training.
+            steps: The number of denoising steps.
+            calibration: For "fp8", a file from `save_calibration`.
+            robot: "libero", "droid" or "aloha": the keys and sizes of openpi's client for it.
+            state_keys: The observation's keys whose numbers, joined, are the state.
+            action_size: How many columns of actions the robot takes.
+            relative_actions: The columns of the actions to which the state is added.
+            convert_aloha: Whether ALOHA's joint signs and grippers are converted, as openpi does by default.
+            chunk: The number of actions that one call gives.
+            pad_state: Whether the state in the prompt is filled up with zeros, as lerobot 0.4 did.
+            image_padding: The value around a frame that is not square: -1, black; lerobot 0.4 had -3.
+            round_frequencies: Whether RoPE's frequencies are rounded to BF16, as training in BF16 PyTorch does.
+
+        Raises:
+            CheckpointError: A file is missing or damaged, or asks for something that is not supported.
+        """
+        options = Options(
+            tokenizer=tokenizer,
+            norm_stats=norm_stats,
+            state_in_prompt=state_in_prompt,
+            cameras=cameras,
+            steps=steps,
+            calibration=calibration,
+            robot=robot,
+            state_keys=state_keys,
+            action_size=action_size,
+            relative_actions=relative_actions,
+            convert_aloha=convert_aloha,
+            chunk=chunk,
+            pad_state=pad_state,
+            image_padding=image_padding,
+            round_frequencies=round_frequencies,
+        )
+        target = _device_for(dtype, device, calibration)
+        folder = checkpoint_folder(folder_or_hub_name)
+        description = describe(folder, options)
+        state_dict, _ = read_tensors(weights_file(folder_or_hub_name, folder))
+        return cls(state_dict, **description._asdict(), dtype=dtype, device=target, calibration=calibration)
+
+    @classmethod
+    def from_state_dict(
+        cls,
+        weights: Mapping[str, Tensor],
+        *,
+        chunk: int,
+        dtype: str = "bf16",
+        device: Device = None,
+        steps: int = STEPS,
+        round_frequencies: bool = False,
+        calibration: PathName | None = None,
+    ) -> Self:
+        """The network alone, for `sample`. Its sizes come from the shapes; the options are those of `load`."""
+        options = Options(chunk=chunk, steps=steps, round_frequencies=round_frequencies, calibration=calibration)
+        if options.chunk is None:
+            raise ArgumentError("chunk is None, but a number is needed: the weights do not say it")
+        if not isinstance(weights, Mapping):
+            raise ArgumentTypeError(f"weights is a {type(weights).__name__}, but a state dict is needed")
+        return cls(
+            weights,
+            translator=None,
+            chunk=chunk,
+            steps=chosen(steps, STEPS),
+            round_frequencies=bool(round_frequencies),
+            dtype=dtype,
+            device=_device_for(dtype, device, calibration),
+            calibration=calibration,
+        )
+
+    @property
+    def chunk(self) -> int:
+        """The number of actions that one call gives."""
+        return self._limits.chunk
+
+    @property
+    def device(self) -> torch.device:
+        """Where the network runs."""
+        return self._device
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the server tells a client on connecting."""
+        return {"model": "pi05", "chunk": self.chunk, "dtype": self._dtype}
+
+    def infer(self, observation: Observation, *, noise: Any = None) -> dict[str, Any]:
+        """The next actions for a robot.
+
+        Args:
+            observation: Images, state and "prompt", under the robot's keys. It is left unchanged.
+            noise: (chunk, 32), from which the actions are made. By default it is drawn with `torch.randn`.
+
+        Returns:
+            "actions", a float32 NumPy array of (chunk, action size) in the robot's units, and "policy_timing".
+        """
+        translator = self._needed_translator()
+        start = self._noise() if noise is None else self._limits.checked_noise(noise)
+        with self._lock:
+            request = translator.request_for(observation, self._device)
+            began = time.perf_counter()
+            normalised = self._sampled(request.images, request.tokens, start).cpu().numpy()
+            seconds = time.perf_counter() - began
+        actions = translator.actions_for(request, normalised)
+        if not np.isfinite(actions).all():
+            raise self._non_finite_error()
+        return {"actions": actions, "policy_timing": {"infer_ms": seconds * 1e3}}
+
+    def sample(self, images: Tensor, tokens: Tensor, noise: Tensor) -> Tensor:
+        """The network alone. It waits for the result, to check it.
+
+        Args:
+            images: (views, 3, 224, 224), from -1 to 1.
+            tokens: (T,) ids, without padding.
+            noise: (chunk, 32).
+
+        Returns:
+            Normalised actions: a new float32 tensor of (chunk, 32) on the policy's device.
+        """
+        with self._lock:
+            actions = self._sampled(*self._limits.checked(images, tokens, noise))
+            if not np.isfinite(actions.cpu().numpy()).all():
+                raise self._non_finite_error()
+        return actions
+
+    def warm_up(self) -> None:
+        """Compile and capture for every prompt length and number of views, so that no later call waits for that."""
+        with self._lock:
+            counts = self._translator.view_counts() if self._translator else set(range(1, MAX_VIEWS + 1))
+            if self._dtype == "fp8":
+                counts = self._calibrated_among(counts)
+            for views in counts:
+                for tokens in range(self._limits.max_tokens, 0, -1):
+                    self._network.prepare(views, tokens)
+
+    def calibrate(self, samples: Iterable[Observation | tuple[Tensor, Tensor, Tensor]]) -> None:
+        """Measure FP8's scales on real observations, or on arguments of `sample`. Other types need none."""
+        if isinstance(samples, Mapping):
+            raise ArgumentTypeError("samples is one mapping, but a list of observations is needed")
+        if self._dtype != "fp8":
+            return
+        given = list(samples)  # outside the lock: they may come from a robot that this policy drives
+        if not given:
+            raise ArgumentError("samples is empty, but at least one is needed")
+        with self._lock:
+            inputs = list(self._inputs_of(given))
+            if all((images == images[:, :1, :1]).all() for images, _, _ in inputs):
+                warn("the samples' images are blank, and scales from such inputs make the policy worse")
+            self._network.calibrate(inputs)
+            assert self._network.calibration is not None
+            self._calibration = Calibration(self._network.calibration, {len(images) for images, _, _ in inputs})
+
+    def save_calibration(self, path: PathName) -> None:
+        """Write FP8's scales, for the `calibration` of a policy with the same weights and options."""
+        if self._dtype != "fp8":
+            raise ArgumentError(f"dtype is {self._dtype!r}, but only 'fp8' has a calibration")
+        write_calibration(Path(path).expanduser(), self._needed_calibration(), self._conditions)
+
+    def _sampled(self, images: Tensor, tokens: Tensor, noise: Tensor) -> Tensor:
+        if self._dtype == "fp8":
+            self._calibrated_among({len(images)})
+        return self._network.sample(images, tokens, noise)
+
+    def _noise(self, generator: torch.Generator | None = None) -> Tensor:
+        return torch.randn(self.chunk, ACTION_WIDTH, generator=generator, dtype=torch.float32, device="cpu")
+
+    def _inputs_of(self, samples: Iterable[Any]) -> Iterator[Inputs]:
+        generator = torch.Generator().manual_seed(0)  # so that the same observations give the same scales
+        for sample in samples:
+            if isinstance(sample, Mapping):
+                request = self._needed_translator().request_for(sample, self._device)
+                yield request.images, request.tokens, self._noise(generator)
+            elif isinstance(sample, tuple | list) and len(sample) == 3:
+                yield self._limits.checked(*sample)
+            else:
+                kind = type(sample).__name__
+                raise ArgumentTypeError(
+                    f"a sample is a {kind}, but an observation or (images, tokens, noise) is needed"
+                )
+
+    def _needed_translator(self) -> Translator:
+        if self._translator is None:
+            raise ArgumentError("a policy from a state dict has no tokenizer or statistics: use sample, or Policy.load")
+        return self._translator
+
+    def _needed_calibration(self) -> Calibration:
+        if self._calibration is None:
+            raise ArgumentError("dtype 'fp8' needs scales: call calibrate, or give a saved calibration")
+        return self._calibration
+
+    def _calibrated_among(self, view_counts: set[int]) -> set[int]:
+        calibrated = self._needed_calibration().view_counts
+        if view_counts.isdisjoint(calibrated):
+            given, known = (" or ".join(map(str, sorted(counts))) for counts in (view_counts, calibrated))
+            raise ArgumentError(f"there are {given} views, but the calibration's samples had {known}")
+        return view_counts & calibrated
+
+    def _non_finite_error(self) -> NonFiniteActionsError:
+        cause = "FP16 may have overflowed: try 'bf16'" if self._dtype == "fp16" else "the weights may be damaged"
+        return NonFiniteActionsError(f"the actions hold Inf or NaN; {cause}")
+
+
+def _device_for(dtype: str, device: Device, calibration: PathName | None) -> torch.device:
+    """Also checks that the type suits the device and the calibration."""
+    on_cpu = not torch.cuda.is_available() if device is None else str(device).partition(":")[0] == "cpu"
+    dtypes = ("bf16", "fp16", "fp8", "fp32") if on_cpu else ("bf16", "fp16", "fp8")
+    if dtype not in dtypes:
+        raise ArgumentError(f"dtype is {dtype!r}, but one of {', '.join(map(repr, dtypes))} is needed")
+    if calibration is not None and dtype != "fp8":
+        raise ArgumentError(f"calibration is given and dtype is {dtype!r}, but only 'fp8' has a calibration")
+    return torch.device("cpu") if on_cpu else torch.device("cuda", gpu_index(device))

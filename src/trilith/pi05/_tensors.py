@@ -1,0 +1,79 @@
+"""Checks of the network's inputs, where the caller gives them as tensors."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trilith._runtime.errors import ArgumentError, ArgumentTypeError
+from trilith.pi05._images import OVERSHOOT
+from trilith.pi05._layout import ACTION_WIDTH, IMAGE_SIZE, MAX_VIEWS
+from trilith.pi05._robots import as_array
+
+Inputs = tuple[Tensor, Tensor, Tensor]
+"""Images with channels last, token ids, and noise."""
+
+
+class Limits(NamedTuple):
+    """What one policy takes."""
+
+    chunk: int
+    vocabulary: int
+    max_tokens: int
+
+    def checked(self, images: Any, tokens: Any, noise: Any) -> Inputs:
+        """From the arguments of `Policy.sample`."""
+        return _checked_images(images), self._checked_tokens(tokens), self.checked_noise(noise)
+
+    def checked_noise(self, value: Any) -> Tensor:
+        """As float32."""
+        noise, shape = _as_tensor("noise", value), (self.chunk, ACTION_WIDTH)
+        if noise.shape not in (shape, (1, *shape)) or not noise.is_floating_point():
+            raise ArgumentError(f"noise is {_described(noise)}, but floats of shape {shape} are needed")
+        noise = noise.reshape(shape).float()
+        if not all(map(math.isfinite, _range_of(noise))):
+            raise ArgumentError("noise holds Inf or NaN, but finite numbers are needed")
+        return noise
+
+    def _checked_tokens(self, value: Any) -> Tensor:
+        tokens = _as_tensor("tokens", value)
+        is_whole = not (tokens.is_floating_point() or tokens.is_complex() or tokens.dtype == torch.bool)
+        if tokens.ndim != 1 or not 1 <= len(tokens) <= self.max_tokens or not is_whole:
+            raise ArgumentError(f"tokens is {_described(tokens)}, but 1 to {self.max_tokens} whole numbers are needed")
+        least, most = _range_of(tokens := tokens.long())
+        if least < 0 or most >= self.vocabulary:
+            raise ArgumentError(
+                f"tokens has ids from {least} to {most}, but they must be from 0 to {self.vocabulary - 1}"
+            )
+        return tokens
+
+
+def _checked_images(value: Any) -> Tensor:
+    images = _as_tensor("images", value)
+    is_square = images.shape[1:] == (3, IMAGE_SIZE, IMAGE_SIZE)
+    if not is_square or not 1 <= len(images) <= MAX_VIEWS or not images.is_floating_point():
+        needed = f"floats of shape (1 to {MAX_VIEWS}, 3, {IMAGE_SIZE}, {IMAGE_SIZE})"
+        raise ArgumentError(f"images is {_described(images)}, but {needed} are needed")
+    least, most = _range_of(images)
+    if not -1 - OVERSHOOT <= least <= most <= 1 + OVERSHOOT:
+        raise ArgumentError(f"images holds values from {least:g} to {most:g}, but they must be from -1 to 1")
+    return images.permute(0, 2, 3, 1)
+
+
+def _as_tensor(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        array = as_array(name, value)
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+    if value.requires_grad and torch.is_grad_enabled():
+        raise ArgumentTypeError(f"{name} requires a gradient, but the policy has none: detach it")
+    return value
+
+
+def _range_of(tensor: Tensor) -> list[float]:
+    """NaN if there is one."""
+    return torch.stack(tensor.aminmax()).tolist()
+
+
+def _described(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {tuple(tensor.shape)}"

@@ -1,0 +1,60 @@
+import pytest
+import torch
+from huggingface_hub import constants
+from support import checkpoints
+
+from trilith.pi05 import _policy
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    """No test reaches the hub. This makes a folder in its cache, which the hub's own client then finds."""
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def folder_for(name):
+        model, revision = tmp_path / "hub" / f"models--{name.replace('/', '--')}", "a" * 40
+        (model / "snapshots" / revision).mkdir(parents=True)
+        (model / "refs").mkdir()
+        (model / "refs" / "main").write_text(revision)
+        return model / "snapshots" / revision
+
+    return folder_for
+
+
+@pytest.fixture
+def network(monkeypatch):
+    """Stands in for the network: it notes what it is given, and returns the noise as the actions."""
+
+    class Echo:
+        prepared = set()  # noqa: RUF012
+
+        def __init__(self, weights, **options):
+            Echo.weights, Echo.options = weights, options
+
+        def sample(self, images, tokens, noise):
+            Echo.images, Echo.tokens = images.cpu(), tokens.tolist()
+            Echo.prompt = tokenizer.decode(Echo.tokens)
+            return noise.clone()
+
+        def prepare(self, views, tokens):
+            Echo.prepared.add((views, tokens))
+
+    tokenizer = checkpoints.tokenizer()
+    monkeypatch.setattr(_policy, "Network", Echo)
+    return Echo
+
+
+@pytest.fixture
+def lerobot_folder(tmp_path):
+    return checkpoints.LerobotPipeline().save(tmp_path / "lerobot")
+
+
+@pytest.fixture
+def openpi_folder(tmp_path):
+    return checkpoints.save_openpi(tmp_path / "openpi")
+
+
+@pytest.fixture
+def noise():
+    return torch.randn(checkpoints.CHUNK, 32)

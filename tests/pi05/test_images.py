@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+from openpi_client.image_tools import resize_with_pad
+from support.checkpoints import frame
+from support.lerobot_parts import import_model
+
+from trilith import ArgumentError
+from trilith.pi05._images import BLACK, Framing
+
+OPENPI, LEROBOT = Framing(as_openpi=True, padding=BLACK), Framing(as_openpi=False, padding=BLACK)
+SIZES = [(256, 256), (480, 640), (180, 320), (301, 97), (224, 101), (40, 31), (449, 449), (4, 500)]
+
+
+def image_of(framing, pixels, device="cpu"):
+    (image,) = framing.images_of({"camera": pixels}, torch.device(device)).cpu()
+    return image
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_resizing_is_within_a_level_of_the_openpi_client_s(size, quick_device):
+    pixels = frame(0, *size)
+    levels = (image_of(OPENPI, pixels, quick_device).numpy() + 1) * 127.5
+    np.testing.assert_allclose(levels, levels.round(), atol=1e-4)
+    np.testing.assert_allclose(levels, resize_with_pad(pixels, 224, 224), atol=1.001)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_resizing_is_lerobot_s(size, quick_device):
+    floats = torch.from_numpy(frame(0, *size)) / 255
+    expected = import_model().resize_with_pad_torch(floats.to(quick_device), 224, 224)[0].cpu() * 2 - 1
+    for pixels in (frame(0, *size), floats.permute(2, 0, 1).numpy()):
+        torch.testing.assert_close(image_of(LEROBOT, pixels, quick_device), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("size", [(224, 224), (60, 80)])
+def test_any_layout_gives_the_same_image(size):
+    pixels = frame(0, *size)
+    turned, planar = pixels[::-1, ::-1].copy()[::-1, ::-1], pixels.transpose(2, 0, 1).copy()
+    frozen = np.frombuffer(pixels.tobytes(), np.uint8).reshape(pixels.shape)
+    for other in (turned, planar, planar[None], frozen):
+        torch.testing.assert_close(image_of(LEROBOT, other), image_of(LEROBOT, pixels))
+
+
+def test_square_bytes_are_passed_on_and_openpi_truncates_floats():
+    assert image_of(LEROBOT, frame()).equal(torch.from_numpy(frame()))
+    floats = ((frame() + 0.9) / 255).clip(0, 1).astype(">f8")
+    assert image_of(OPENPI, floats).equal(torch.from_numpy(frame()))
+    torch.testing.assert_close(image_of(LEROBOT, floats), torch.from_numpy(floats.astype(np.float32)) * 2 - 1)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "message"),
+    [
+        (frame()[..., 0], r"shape \(224, 224\)"),
+        (np.zeros((224, 224, 4), np.uint8), "RGB"),
+        (np.zeros((2, 224, 224, 3), np.uint8), "RGB"),
+        (np.zeros((0, 0, 3), np.uint8), "RGB"),
+        (np.zeros((1, 5000, 3), np.uint8), "RGB"),
+        (frame().astype(np.uint16), "uint16"),
+        (frame().astype(np.float32), "from 0 to 255"),
+        (frame() / 127.5 - 1, "from -1 to 1"),
+        (np.full((8, 8, 3), np.nan), "nan"),
+    ],
+)
+def test_a_bad_frame_is_named(pixels, message):
+    with pytest.raises(ArgumentError, match=f"camera .*{message}"):
+        image_of(OPENPI, pixels)
