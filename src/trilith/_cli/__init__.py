@@ -5,7 +5,7 @@ import sys
 import torch
 import typer
 
-from trilith._cli import bench, cholesky, run
+from trilith._cli import bench, cholesky, run, serve
 from trilith._cli.console import CommandError, remark
 from trilith._runtime.errors import TrilithError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command()(cholesky.cholesky)
 app.command()(bench.bench)
 app.command(context_settings=run.PARSING)(run.run)
+app.command()(serve.serve)
 
 
 def main() -> None:

@@ -1,0 +1,98 @@
+"""openpi's websocket protocol: the server's metadata first, then one result for each observation."""
+
+import asyncio
+import contextlib
+import hmac
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from aiohttp import WSCloseCode, WSMessage, WSMsgType, hdrs, web
+
+from trilith._runtime.errors import ArgumentError, TrilithError
+from trilith.pi05 import _wire
+from trilith.pi05._policy import Policy
+from trilith.pi05._robots import PROMPT_KEYS
+
+_log = logging.getLogger(__name__)
+
+
+class Server:
+    """Clients take turns on one thread, so that the event loop stays free for new ones and for /healthz."""
+
+    def __init__(self, policy: Policy, *, api_key: str | None, default_prompt: str | None, max_bytes: int) -> None:
+        self._policy = policy
+        self._api_key = api_key
+        self._default_prompt = default_prompt
+        self._max_bytes = max_bytes
+        self._worker = ThreadPoolExecutor(max_workers=1)
+        self._clients: set[web.WebSocketResponse] = set()
+
+    def application(self) -> web.Application:
+        """Any path but /healthz takes a websocket."""
+        application = web.Application()
+        application.add_routes([web.get("/healthz", _healthy), web.get("/{path:.*}", self._connect)])
+        application.on_shutdown.append(self._shut_down)
+        return application
+
+    async def _connect(self, request: web.Request) -> web.StreamResponse:
+        if not self._is_allowed(request.headers.get(hdrs.AUTHORIZATION, "")):
+            raise web.HTTPUnauthorized(
+                text="The API key is missing or wrong.\n", headers={"WWW-Authenticate": "Api-Key"}
+            )
+        client = web.WebSocketResponse(compress=False, max_msg_size=self._max_bytes)
+        await client.prepare(request)
+        self._clients.add(client)
+        try:
+            with contextlib.suppress(ConnectionError):  # a robot may be switched off at any time
+                await self._converse(client, request.remote)
+        finally:
+            self._clients.discard(client)
+        return client
+
+    def _is_allowed(self, authorization: str) -> bool:
+        given, needed = (text.encode(errors="surrogateescape") for text in (authorization, f"Api-Key {self._api_key}"))
+        return self._api_key is None or hmac.compare_digest(given, needed)
+
+    async def _converse(self, client: web.WebSocketResponse, address: str | None) -> None:
+        await client.send_bytes(_wire.encode(self._policy.metadata))
+        previous: dict[str, float] = {}
+        async for message in client:
+            if message.type == WSMsgType.ERROR:  # such as one that is too large; aiohttp has closed with the code
+                _log.warning("%s: %s", address, message.data)
+                return
+            received = time.perf_counter()
+            try:
+                result = await asyncio.get_running_loop().run_in_executor(self._worker, self._answer, message)
+            except Exception as error:
+                is_ours = isinstance(error, TrilithError)
+                _log.warning("%s: %s", address, error, exc_info=not is_ours)
+                await client.send_str(str(error) if is_ours else f"the server failed with {type(error).__name__}")
+                await client.close(code=WSCloseCode.INTERNAL_ERROR)
+                return
+            result["server_timing"] |= previous
+            await client.send_bytes(_wire.encode(result))
+            previous = {"prev_total_ms": _milliseconds_since(received)}
+
+    def _answer(self, message: WSMessage) -> dict[str, Any]:
+        if message.type != WSMsgType.BINARY:
+            raise ArgumentError("the message is text, but binary msgpack is needed")
+        observation = _wire.decode(message.data)
+        if all(observation.get(key) is None for key in PROMPT_KEYS) and self._default_prompt is not None:
+            observation["prompt"] = self._default_prompt
+        began = time.perf_counter()
+        result = self._policy.infer(observation)
+        return result | {"server_timing": {"infer_ms": _milliseconds_since(began)}}
+
+    async def _shut_down(self, _: web.Application) -> None:
+        await asyncio.gather(*(client.close(code=WSCloseCode.GOING_AWAY) for client in self._clients))
+        self._worker.shutdown(wait=False, cancel_futures=True)
+
+
+async def _healthy(_: web.Request) -> web.Response:
+    return web.Response(text="OK\n")
+
+
+def _milliseconds_since(start: float) -> float:
+    return (time.perf_counter() - start) * 1e3

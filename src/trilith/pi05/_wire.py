@@ -1,0 +1,50 @@
+"""openpi's messages: msgpack, with NumPy's arrays and scalars as maps whose keys are binary."""
+
+import re
+import reprlib
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from trilith._runtime.errors import ArgumentError
+
+_PLAIN_TYPE = re.compile(r"[<>|=]?[biufSU][0-9]{1,6}")
+_MOST_ITEMS = 4096
+"""In one list or map. Images come as arrays, whose bytes are one item."""
+
+
+def encode(message: dict[str, Any]) -> bytes:
+    """Arrays may be among the values."""
+    packed: bytes = msgpack.packb(message, default=_array_as_map)
+    return packed
+
+
+def decode(data: bytes) -> dict[str, Any]:
+    """Its arrays may not be written."""
+    try:
+        message = msgpack.unpackb(data, object_hook=_from_map, max_array_len=_MOST_ITEMS, max_map_len=_MOST_ITEMS)
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise ArgumentError(f"the message cannot be read: {error or type(error).__name__}") from error
+    if not isinstance(message, dict):
+        raise ArgumentError(f"the message is a {type(message).__name__}, but a map is needed")
+    return message
+
+
+def _array_as_map(array: Any) -> dict[bytes, Any]:
+    return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}
+
+
+def _from_map(entries: dict[Any, Any]) -> Any:
+    if b"__ndarray__" not in entries and b"__npgeneric__" not in entries:
+        return entries
+    dtype, data, shape = entries.get(b"dtype"), entries.get(b"data"), entries.get(b"shape")
+    if not isinstance(dtype, str) or not _PLAIN_TYPE.fullmatch(dtype):
+        raise ValueError(f"an array's dtype is {reprlib.repr(dtype)}, but real numbers or text are needed")
+    if b"__npgeneric__" in entries:
+        if not isinstance(data, int | float | str | bytes):
+            raise ValueError(f"a scalar's data is a {type(data).__name__}, but a number or text is needed")
+        return data
+    if not isinstance(data, bytes) or not isinstance(shape, list) or min(shape, default=0) < 0:
+        raise ValueError("an array needs its data as bytes, and its shape as a list of sizes")
+    return np.frombuffer(data, dtype).reshape(shape)
