@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import real_data
+from support import checkpoints, real_data
 from support.processes import output_of, start_python
 
 ROOT = Path(__file__).parents[1]
@@ -68,6 +68,13 @@ def test_gptq_factor_of_gpt2(errors_printed_by, gpt2_hessian_file):
 def test_kalman_filters(errors_printed_by):
     stock, ours = errors_printed_by("kalman_filters.py")
     assert ours <= 2 * stock + 1e-6 < 1e-4
+
+
+def test_robot_policy(monkeypatch, capsys, tmp_path):
+    folder = checkpoints.LerobotPipeline().save(tmp_path, num_inference_steps=2)
+    monkeypatch.setattr(sys, "argv", ["robot_policy.py", str(folder)])
+    runpy.run_path(str(ROOT / "examples/robot_policy.py"), run_name="__main__")
+    assert 0 < float(capsys.readouterr().out.split()[-1]) < 0.1
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
