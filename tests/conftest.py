@@ -16,6 +16,7 @@ from trilith._gemm import plan
 from trilith._runtime import launcher
 
 pytest.register_assert_rewrite("support.compiling", "support.contract", "support.products", "support.systems")
+pytest.register_assert_rewrite("support.graphs")
 pytest_plugins = ["support.dropin"]
 
 # With two SMs, a batch of a few matrices already gets the plans that are meant for a full GPU.

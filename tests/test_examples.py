@@ -77,6 +77,23 @@ def test_robot_policy(monkeypatch, capsys, tmp_path):
     assert 0 < float(capsys.readouterr().out.split()[-1]) < 0.1
 
 
+def test_kalman_step(errors_printed_by):
+    stock, ours = errors_printed_by("kalman_step.py")
+    assert ours <= 2 * stock + 1e-6 < 1e-4
+
+
+def test_tiled_cholesky(errors_printed_by):
+    one_stream, several, whole = errors_printed_by("tiled_cholesky.py")
+    assert one_stream == several <= 2 * whole + 1e-6 < 1e-5
+
+
+def test_diamond(capsys):
+    runpy.run_path(str(ROOT / "examples/diamond.py"))
+    output = capsys.readouterr().out
+    assert output.count("->") == 4
+    assert [float(error) < 1e-6 for error in re.findall(r"error (\S+)", output)] == [True, True]
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_the_manual_s_code_runs_and_its_links_lead_somewhere(page):
     text = page.read_text()

@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
-from trilith import blas, nn
+from trilith import blas, graph, nn
 from trilith._dropin.switch import Acceleration, accelerate
 from trilith._gemm.functions import linear, matmul, plan_gemm
 from trilith._gemm.plan import GemmPlan
@@ -11,6 +11,7 @@ from trilith._runtime.device import DeviceInfo, device_info
 from trilith._runtime.errors import (
     ArgumentError,
     CompileError,
+    GraphError,
     LaunchError,
     NotPositiveDefiniteError,
     TrilithError,
@@ -19,6 +20,7 @@ from trilith._runtime.errors import (
 )
 from trilith._runtime.launcher import shutdown
 from trilith._runtime.pointers import from_pointer
+from trilith.graph import Graph, Task
 from trilith.linalg import (
     CholeskyResult,
     ResultWithInfo,
@@ -47,9 +49,12 @@ __all__ = [
     "CompileError",
     "DeviceInfo",
     "GemmPlan",
+    "Graph",
+    "GraphError",
     "LaunchError",
     "NotPositiveDefiniteError",
     "ResultWithInfo",
+    "Task",
     "TrilithError",
     "UncheckedDeviceError",
     "UnsupportedDeviceError",
@@ -63,6 +68,7 @@ __all__ = [
     "from_pointer",
     "gaussian_log_prob",
     "gaussian_log_prob_ex",
+    "graph",
     "inverse_cholesky",
     "inverse_cholesky_ex",
     "linear",

@@ -105,3 +105,14 @@ def test_every_app_runs_and_is_as_accurate_as_pytorch(command):
     for series in report["series"]:
         ours, theirs = series["cases"][0]["errors"].values()
         assert ours <= 2 * theirs + 1e-6 < 1e-4
+
+
+def test_graphs_give_their_rivals_results(command, quick_device):
+    run = command(f"bench graph --shape 3x32x2 --device {quick_device} --json -")
+    on_gpu = quick_device == "cuda"
+    assert on_gpu or run.remarks == ["trilith: graph-host 3x32x2 float32 is left out: only a GPU replays a graph"]
+    all_errors = [series["cases"][0]["errors"] for series in json.loads(run.output)["series"]]
+    assert list(map(len, all_errors)) == ([3, 3, 2] if on_gpu else [2, 2])
+    for errors in all_errors:
+        (shared,) = set(errors.values())
+        assert shared < 1e-6

@@ -29,6 +29,8 @@ class Workload:
     in_graph: bool = False
     """For work so short that the host would be timed instead."""
     settings: Settings = field(default_factory=dict)
+    on_host: bool = False
+    """Only the host's time to queue the work counts."""
 
 
 class Suite(NamedTuple):
@@ -97,7 +99,7 @@ def measure(suite: Suite, shape: Shape, dtype: torch.dtype, device: torch.device
     torch.manual_seed(0)
     workload = suite.workload(shape, dtype, device)
     in_graph = workload.in_graph and device.type == "cuda"
-    seconds = median_seconds(workload.calls, workload.inputs, device, in_graph, workload.settings)
+    seconds = median_seconds(workload.calls, workload.inputs, device, in_graph, workload.settings, workload.on_host)
     sample = workload.inputs[0]
     errors: dict[str, float] = {}
     other_errors: dict[str, dict[str, float]] = {part: {} for part in workload.other_errors}

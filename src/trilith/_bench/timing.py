@@ -39,18 +39,19 @@ def median_seconds(
     device: torch.device,
     in_graph: bool = False,
     settings: Settings | None = None,
+    on_host: bool = False,
 ) -> dict[str, float]:
     """Each contender's time for one call. They take turns, since a GPU's clock follows its recent load."""
     rounds: dict[str, Callable[[], Any]] = {name: partial(_each, call, inputs) for name, call in calls.items()}
 
     def seconds_of(name: str) -> float:
         with (settings or {}).get(name, nullcontext)():
-            return _seconds(rounds[name], device)
+            return (_host_seconds if on_host or device.type != "cuda" else _gpu_seconds)(rounds[name], device)
 
     for name, run in rounds.items():
         seconds_of(name)  # compiles, and fills the allocator's cache
         if in_graph:
-            rounds[name] = _captured(run)
+            rounds[name] = captured(run)
     times: list[dict[str, float]] = []
     deadline = time.perf_counter() + _SECONDS_FOR_ROUNDS
     while len(times) < _MIN_ROUNDS or (len(times) < _MAX_ROUNDS and time.perf_counter() < deadline):
@@ -63,19 +64,22 @@ def _each(call: Callable[[Any], Any], inputs: Sequence[Any]) -> list[Any]:
     return [call(each) for each in inputs]
 
 
-def _captured(run: Callable[[], Any]) -> Callable[[], None]:
+def captured(run: Callable[[], Any]) -> Callable[[], None]:
+    """Replays its work from a CUDA graph."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
     return graph.replay
 
 
-def _seconds(run: Callable[[], Any], device: torch.device) -> float:
-    if device.type != "cuda":
-        began = time.perf_counter()
-        run()
-        return time.perf_counter() - began
+def _host_seconds(run: Callable[[], Any], device: torch.device) -> float:
+    wait_for(device)
+    began = time.perf_counter()
+    run()
+    return time.perf_counter() - began
 
+
+def _gpu_seconds(run: Callable[[], Any], device: torch.device) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     stream = torch.cuda.current_stream(device)
     torch.zeros(3 * device_info(device).l2_cache, dtype=torch.uint8, device=device)  # flushes L2

@@ -35,5 +35,9 @@ class UncheckedDeviceError(TrilithError):
     """A self-check is required, and this GPU has not passed one."""
 
 
+class GraphError(TrilithError):
+    """A task graph cannot run as it is. The message names the tasks at fault."""
+
+
 class NotPositiveDefiniteError(TrilithError, torch.linalg.LinAlgError):  # type: ignore[name-defined, misc]
     """A matrix has no Cholesky factor."""

@@ -22,6 +22,8 @@ class Launcher:
     def __init__(self, acting_as: DeviceInfo | None = None) -> None:
         """With `acting_as`, every GPU gets that older architecture's plans and instructions."""
         self._acting_as = acting_as
+        self.unloads = 0
+        """A CUDA graph that was captured at a lower count must not be replayed."""
         self._loaded: dict[tuple[Kernel | TritonKernel, int], Any] = {}
         self._loading = threading.Lock()
         self._bound = functools.lru_cache(maxsize=4096)(self._bind)  # PyTorch's allocator keeps to the same addresses
@@ -50,6 +52,7 @@ class Launcher:
     def unload(self) -> None:
         """Free every loaded kernel."""
         with self._loading:
+            self.unloads += 1
             self._bound.cache_clear()
             while self._loaded:
                 self._loaded.popitem()[1].unload()

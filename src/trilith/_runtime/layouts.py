@@ -1,7 +1,7 @@
 """Questions about strides, answered without touching the data."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -64,17 +64,16 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     return _share_addresses(_addresses_of(first), _addresses_of(second))
 
 
-def overlapping_pair(tensors: Sequence[Tensor], written: int) -> tuple[int, int] | None:
-    """The indices of one of the first `written` tensors and another that it overlaps, if there are such."""
+def overlapping_pairs(tensors: Sequence[Tensor], written: int) -> Iterator[tuple[int, int]]:
+    """The indices of each of the first `written` tensors and each other that it overlaps."""
     bounds = [(*_bounds(tensor), index) for index, tensor in enumerate(tensors) if tensor.numel()]
     open_ranges: list[tuple[int, int]] = []
     for start, end, index in sorted(bounds):
         open_ranges = [(other_end, other) for other_end, other in open_ranges if other_end > start]
         for _, other in open_ranges:
             if min(index, other) < written and overlap(tensors[index], tensors[other]):
-                return min(index, other), max(index, other)
+                yield min(index, other), max(index, other)
         open_ranges.append((end, index))
-    return None
 
 
 def overlaps_itself(tensor: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Checks of the caller's arguments. Each error gives the argument's name, what it was and what is needed."""
 
-from typing import Any, Literal, Protocol
+import numbers
+from typing import Any, Literal, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
@@ -23,9 +24,9 @@ def as_input(name: str, value: Array) -> Tensor:
         if value.layout is not torch.strided or value.is_nested:
             raise UnsupportedArgumentError(f"{name} is a sparse or nested tensor, but a dense one is needed")
         return value
-    if backward_axes := _backward_axes(value):
+    if axes := backward_axes(value):
         # PyTorch has no negative strides, and aborts the process on being given one.
-        return _import(name, _flipped(value, backward_axes)).flip(backward_axes)
+        return _import(name, _flipped(value, axes)).flip(axes)
     return _import(name, value)
 
 
@@ -34,7 +35,7 @@ def as_writable(name: str, value: Array) -> Tensor:
     if not isinstance(value, Tensor) and hasattr(value, "__dlpack__"):
         if not _is_writable(value):
             raise ArgumentError(f"{name} is an immutable {type(value).__name__}, but a writable array is needed")
-        if _backward_axes(value):
+        if backward_axes(value):
             raise ArgumentError(f"{name} has a negative stride, but an output needs positive ones")
     return as_input(name, value)
 
@@ -50,6 +51,18 @@ def as_square(name: str, value: Array) -> Tensor:
     if tensor.dtype is not torch.float32 and tensor.dtype is not torch.float64:
         raise UnsupportedArgumentError(f"{name} is {tensor.dtype}, but torch.float32 or torch.float64 is needed")
     return tensor
+
+
+def is_integer(value: Any) -> TypeGuard[int]:
+    """A bool is not."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def as_count(name: str, value: Any, least: int = 1) -> int:
+    """Require an integer from `least` up."""
+    if not is_integer(value) or value < least:
+        raise ArgumentError(f"{name} is {value!r}, but an integer from {least} up is needed")
+    return int(value)
 
 
 def check_flag(name: str, value: bool) -> None:
@@ -76,7 +89,8 @@ def _import(name: str, value: Array) -> Tensor:
     return tensor
 
 
-def _backward_axes(value: Array) -> list[int]:
+def backward_axes(value: Array) -> list[int]:
+    """Those with a negative stride."""
     return [axis for axis, stride in enumerate(getattr(value, "strides", None) or ()) if stride < 0]
 
 

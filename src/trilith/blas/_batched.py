@@ -13,7 +13,7 @@ from trilith._runtime.access import writes
 from trilith._runtime.arguments import ALIGNMENT, Pointer
 from trilith._runtime.errors import ArgumentError, ArgumentTypeError
 from trilith._runtime.kernel import Kernel, Launch, struct_of
-from trilith._runtime.layouts import overlapping_pair
+from trilith._runtime.layouts import overlapping_pairs
 from trilith._runtime.operands import Array, Precision, as_writable
 from trilith._runtime.operators import is_plain_call
 from trilith._runtime.outputs import Output, check_apart
@@ -86,7 +86,7 @@ def _check_outputs(a: list[Tensor], b: list[Tensor], c: list[Tensor], update: Up
         check_apart(
             [Output(f"c_list[{index}]", matrix, matrix.shape)], {"alpha": update.alpha, "beta": update.beta}, {}
         )
-    if is_plain and (pair := overlapping_pair([*c, *a, *b], written=len(c))):
+    if is_plain and (pair := next(overlapping_pairs([*c, *a, *b], written=len(c)), None)):
         one, other = (f"{'cab'[index // len(c)]}_list[{index % len(c)}]" for index in pair)
         raise ArgumentError(f"{one} overlaps {other}, but needs memory of its own")
 

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,18 +48,6 @@ def as_indices(name: str, value: Any, batch: Sequence[int], beside: Tensor) -> T
         raise ArgumentTypeError(f"{name} is {value!r}, but an integer or a tensor of integers is needed")
     tensor = _on_device_of(name, as_operand(name, value, 0, _INDEX_TYPES), beside)
     return tensor.reshape(()) if tensor.numel() == 1 else _broadcasting_to(name, tensor, batch)
-
-
-def is_integer(value: Any) -> TypeGuard[int]:
-    """A bool is not."""
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def as_count(name: str, value: int) -> int:
-    """Require an integer from 1 up."""
-    if not is_integer(value) or value < 1:
-        raise ArgumentError(f"{name} is {value!r}, but an integer from 1 up is needed")
-    return int(value)
 
 
 def as_positive(name: str, value: float) -> float:

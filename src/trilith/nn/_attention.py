@@ -7,8 +7,8 @@ from trilith._gemm.checks import Scalar, check_alike
 from trilith._runtime.access import writes
 from trilith._runtime.errors import ArgumentError, UnsupportedArgumentError
 from trilith._runtime.layouts import broadcast_shapes
-from trilith._runtime.operands import Array
-from trilith.nn._arguments import Index, as_indices, as_positive, as_values, is_integer, stored_as
+from trilith._runtime.operands import Array, is_integer
+from trilith.nn._arguments import Index, as_indices, as_positive, as_values, stored_as
 from trilith.nn._routine import Room, Routine
 
 MAX_HEAD_SIZE = 256

@@ -9,8 +9,8 @@ from torch import Tensor
 from trilith._gemm.checks import result_type
 from trilith._runtime.access import writes
 from trilith._runtime.errors import ArgumentError
-from trilith._runtime.operands import Array
-from trilith.nn._arguments import as_count, as_values
+from trilith._runtime.operands import Array, as_count
+from trilith.nn._arguments import as_values
 from trilith.nn._routine import Room, Routine
 
 

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from trilith._runtime.access import writes
 from trilith._runtime.errors import ArgumentError
-from trilith._runtime.operands import Array, as_writable, check_flag
-from trilith.nn._arguments import Index, as_broadcast, as_count, as_indices, as_updated, as_values, is_integer
+from trilith._runtime.operands import Array, as_count, as_writable, check_flag, is_integer
+from trilith.nn._arguments import Index, as_broadcast, as_indices, as_updated, as_values
 from trilith.nn._routine import Room, Routine
 
 

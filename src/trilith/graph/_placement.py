@@ -1,0 +1,56 @@
+"""Which GPU a graph runs on, and that nothing in it would be left out of a replay there."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from trilith._runtime.errors import GraphError
+from trilith.graph._nodes import parts_in
+from trilith.graph._routines import copy
+from trilith.graph._steps import Step, gather, tensors_in
+
+_CONSTANTS = (type(None), int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+
+
+def gpu_of(steps: Sequence[Step], results: Sequence[Any] | None) -> torch.device | None:
+    """That of the arguments. If those hold no tensor, that of a tensor which a function holds or has returned."""
+    tensors = tensors_in([step.arguments(None) for step in steps])
+    tensors = tensors or tensors_in([results, *(_held_by(step.function) for step in steps)])
+    return next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+
+
+def check_replayable(steps: Sequence[Step], results: Sequence[Any] | None, gpu: torch.device) -> None:
+    """A replay runs no Python, so work on the host's tensors would silently not be repeated."""
+    for place, step in enumerate(steps):
+        if step.function is gather:
+            continue
+        result = results[place] if results else None
+        arguments = step.arguments(results)
+        tensors = tensors_in([arguments, result])
+        may_be_pinned = step.function is copy and (parts_in(arguments) or any(x.device == gpu for x in tensors))
+        for tensor in tensors:
+            if tensor.device != gpu and not (may_be_pinned and tensor.is_pinned()):
+                raise GraphError(
+                    f"task {step.name} has a tensor on {tensor.device}, but the graph runs on {gpu}; "
+                    "only Graph.copy reaches other memory, which must be pinned"
+                )
+        for leaf in tree_leaves(result):
+            if not isinstance(leaf, (torch.Tensor, *_CONSTANTS)):
+                raise GraphError(
+                    f"task {step.name} returns a {type(leaf).__name__}, but a replay can only refresh tensors, "
+                    "alone or in tuples, lists and dictionaries"
+                )
+
+
+def _held_by(function: Callable[..., Any]) -> list[torch.Tensor]:
+    """Among a method's object, and the variables that a function takes from around it."""
+    held = [getattr(function, "__self__", None)]
+    if inspect.isfunction(function):
+        with contextlib.suppress(ValueError):  # a variable that is not yet assigned
+            variables = inspect.getclosurevars(function)
+            held += [*variables.nonlocals.values(), *variables.globals.values()]
+    return [value for value in held if isinstance(value, torch.Tensor)]

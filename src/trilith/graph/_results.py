@@ -1,0 +1,63 @@
+"""A result keeps its memory from run to run, also where a run was made of plain calls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from trilith._runtime.errors import GraphError
+from trilith.graph._steps import Step, tensors_in
+
+
+def fill_captured(steps: Sequence[Step], captured: Sequence[Any], warm: Sequence[Any]) -> None:
+    """Give the tensors that replays will write the values that the warm-up computed."""
+    for step, rooms, values in zip(steps, map(tensors_in, captured), map(tensors_in, warm), strict=True):
+        if list(map(_kind_of, rooms)) != list(map(_kind_of, values)):
+            raise GraphError(f"task {step.name} returned other tensors when called again, but a replay needs the same")
+        for room, value in zip(rooms, values, strict=True):
+            if _storage_of(room) != _storage_of(value):
+                _overwrite(room, value)
+
+
+class LastingResults:
+    """Memory for the results of a graph that is not captured."""
+
+    def __init__(self) -> None:
+        self._rooms: dict[tuple[int, int], Tensor] = {}
+
+    def store(self, results: Sequence[Any], arguments: Sequence[Tensor]) -> list[Any]:
+        """The same results, in the tensors that were returned before. Views of the arguments stay what they are."""
+        given = set(map(_storage_of, arguments))
+        stored = []
+        for place, result in enumerate(results):
+            leaves, tree = tree_flatten(result)
+            for index, leaf in enumerate(leaves):
+                if isinstance(leaf, Tensor) and _storage_of(leaf) not in given:
+                    leaves[index] = self._store((place, index), leaf)
+            stored.append(tree_unflatten(leaves, tree))
+        return stored
+
+    def _store(self, key: tuple[int, int], value: Tensor) -> Tensor:
+        if key in self._rooms and _kind_of(self._rooms[key]) == _kind_of(value):
+            _overwrite(self._rooms[key], value)
+        else:
+            self._rooms[key] = value.detach().clone()  # the function may have returned memory that the caller owns
+        return self._rooms[key]
+
+
+def _kind_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.layout
+
+
+def _storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+@torch.inference_mode()  # which may write to every kind of tensor
+def _overwrite(room: Tensor, value: Tensor) -> None:
+    if room.layout is torch.strided and 0 in room.stride():  # an expanded tensor cannot be written whole
+        distinct = tuple(slice(1 if stride == 0 else None) for stride in room.stride())
+        room, value = room[distinct], value[distinct]
+    room.copy_(value)
