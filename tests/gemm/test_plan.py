@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 import torch
+from support.compiling import Recorder
 from support.products import FLOATS, FP8, type_name
 from triton import knobs
 
@@ -17,18 +18,6 @@ from trilith._runtime.triton_compiler import compile_for
 
 TYPES = [*FLOATS, FP8[0]]
 SIZES = [0, 1, 50, 500, 5000, 100_000]
-
-
-class Recorder(launcher.Launcher):
-    def __init__(self, architecture):
-        super().__init__(trilith.device_info(architecture))
-        self.kernels = set()
-
-    def runs_kernels_on(self, tensor):
-        return True
-
-    def _queue(self, launches, *_):
-        self.kernels.update(launch.kernel for launch in launches.kernels)
 
 
 def supports(architecture, dtype):

@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from trilith import nn
 from trilith._runtime import launcher
 
 E4M3 = torch.float8_e4m3fn
@@ -57,13 +58,61 @@ def rope_table(tokens, size, dtype=torch.float16, first=0):
     return torch.stack([angles.cos(), angles.sin()], -1).flatten(1).to(dtype)
 
 
-def assert_rounded_from(result, exact):
-    """Within a step of the result's type, beside what float32 arithmetic on numbers of about 1 loses."""
-    assert result.shape == exact.shape
-    about = torch.finfo(result.dtype)
-    atol = 4e-6 + about.smallest_normal * about.eps
-    rtol = max(about.eps, 4e-6)
-    torch.testing.assert_close(result.cpu().double(), exact.cpu().double(), rtol=rtol, atol=atol, equal_nan=True)
+def gates(*shape, dtype=torch.float16):
+    """Powers of two. Products with them are exact, so a fused multiply-add rounds as two steps do."""
+    return (torch.randn(shape).sign() * 2.0 ** torch.randint(-1, 2, shape)).to(dtype)
+
+
+def a_call_of_each(rows=3, width=32, dtype=torch.float16, out_dtype=None):
+    """Every function, in the forms that take different paths. `width` is a multiple of 8."""
+
+    def new(*shape):
+        return normal(*shape, dtype=dtype)
+
+    def x():
+        return new(rows, width)
+
+    def rope(**keywords):
+        table, caches = rope_table(rows, width, dtype), (new(rows + 4, width) for _ in range(2))
+        return call(nn.rope_cache, new(rows, 4 * width), table, *caches, heads=2, **keywords)
+
+    stored, head = {"out_dtype": out_dtype, "out_scale": torch.tensor(1.5)}, min(width, 256)
+    gate, position = gates(width, dtype=dtype), torch.tensor([2], dtype=torch.int32)
+    keys, values = new(rows + 4, 1, head), new(rows + 4, 1, head)
+    return {
+        "layer_norm": call(nn.layer_norm, x(), new(width), new(width), eps=1e-5, **stored),
+        "rms_norm": call(nn.rms_norm, x(), new(width), **stored),
+        "styled rms_norm": call(nn.rms_norm, x(), style=new(3 * width), **stored),
+        "add_rms_norm_": call(nn.add_rms_norm_, x(), x(), gate=gate, style=new(rows, 3 * width), **stored),
+        "add_": call(nn.add_, x(), x(), bias=new(width), gate=gate),
+        "quantize_fp8": call(nn.quantize_fp8, x(), 0.25),
+        "dynamic quantize_fp8": call(nn.quantize_fp8, x()),
+        "gelu": call(nn.gelu, x(), **stored),
+        "silu": call(nn.silu, x(), out_dtype=out_dtype, out_scale=2.0),
+        "geglu": call(nn.geglu, new(rows, 2 * width), **stored),
+        "rope_cache": rope(position=1, interleaved=False),
+        "moving rope_cache": rope(position=position),
+        "attention": call(nn.attention, new(rows, 2, head), keys, values, valid=position + 1, scale=0.1, **stored),
+        "patchify": call(nn.patchify, new(rows, 4, 6, 3), 2),
+        "add_positions_": call(nn.add_positions_, x(), new(2, width), new(width)),
+        "euler_step_": call(nn.euler_step_, x(), normal(rows, width, dtype=torch.float32), -0.1, new(width)),
+    }
+
+
+FORMS = list(a_call_of_each())
+
+
+def assert_near(result, expected, slack=4e-6):
+    """Within a step of the result's type, and `slack` times the largest entry."""
+    about, expected = torch.finfo(result.dtype), expected.cpu().double()
+    largest = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+    atol = slack * largest + about.tiny * about.eps
+    torch.testing.assert_close(result.cpu().double(), expected, rtol=about.eps, atol=atol, equal_nan=True)
+
+
+def have_equal_bits(first, second):
+    as_bytes = (each.cpu().contiguous().flatten().view(torch.uint8) for each in (first, second))
+    return (first.shape, first.dtype) == (second.shape, second.dtype) and torch.equal(*as_bytes)
 
 
 def assert_as_defined(given, device):
@@ -72,9 +121,14 @@ def assert_as_defined(given, device):
     results = tensors_in(ours())
     with mock.patch.object(launcher, "current", PLAIN):
         expected = tensors_in(defined())
+    # Attention's kernel rounds the probabilities to its inputs' type.
+    slack = 4e-6 + (given.function is nn.attention) * torch.finfo(given.arguments[0].dtype).eps
     for result, wanted in zip(results, expected, strict=True):
         assert (result.dtype, result.device.type) == (wanted.dtype, device.type)
-        assert_rounded_from(result, wanted)
-    for after, wanted in zip(ours.tensors(), defined.tensors(), strict=True):
-        if after.is_floating_point():
-            assert_rounded_from(memory_of(after), memory_of(wanted))
+        assert_near(result, wanted, slack)
+    for tensors in zip(given.tensors(), ours.tensors(), defined.tensors(), strict=True):
+        before, after, wanted = map(memory_of, tensors)
+        if have_equal_bits(before, wanted):
+            assert have_equal_bits(after, before)
+        else:
+            assert_near(after, wanted, slack)

@@ -1,5 +1,7 @@
 """`gelu`, `silu`, `geglu` and `quantize_fp8`."""
 
+import numbers
+
 import torch
 from torch import Tensor
 
@@ -14,15 +16,15 @@ from trilith.nn._routine import Room, Routine
 _ACTIVATE = Routine(
     "activate",
     "Tensor x, Tensor? out_scale, ScalarType dtype, str? activation",
-    lambda given: {"out": Room(given.x.shape, given.dtype)},
+    lambda x, dtype, **_: {"out": Room(x.shape, dtype)},
 )
 _GEGLU = Routine(
     "geglu",
     "Tensor joined, Tensor? out_scale, ScalarType dtype",
-    lambda given: {"out": Room((*given.joined.shape[:-1], given.joined.shape[-1] // 2), given.dtype)},
+    lambda joined, dtype, **_: {"out": Room((*joined.shape[:-1], joined.shape[-1] // 2), dtype)},
 )
 _QUANTIZE = Routine(
-    "quantize", "Tensor x", lambda given: {"out": Room(given.x.shape, QUANTIZED_TYPE), "scale": Room((), torch.float32)}
+    "quantize", "Tensor x", lambda x: {"out": Room(x.shape, QUANTIZED_TYPE), "scale": Room((), torch.float32)}
 )
 
 
@@ -66,6 +68,6 @@ def quantize_fp8(x: Array, scale: Scalar | None = None, *, out: Array | None = N
         results = _QUANTIZE(out, x=x)
         return results["out"], results["scale"]
     stored = _ACTIVATE(out, x=x, out_scale=as_scale("scale", scale, x), dtype=QUANTIZED_TYPE)["out"]
-    if hasattr(scale, "__dlpack__"):
-        return stored, as_input("scale", scale)
-    return stored, x.new_full((), float(scale), dtype=torch.float32)
+    if isinstance(scale, (float, int, numbers.Real)):
+        return stored, x.new_full((), float(scale), dtype=torch.float32)
+    return stored, as_input("scale", scale)

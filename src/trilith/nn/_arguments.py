@@ -17,6 +17,7 @@ from trilith._runtime.operands import Array, as_writable
 
 VALUE_TYPES = (torch.float32, *HALF_TYPES)
 _INDEX_TYPES = (torch.int32, torch.int64)
+_FLOAT32 = torch.finfo(torch.float32)
 
 Index = int | Array
 """A Python integer; or integers on the device, which are read when the kernel runs."""
@@ -54,8 +55,8 @@ def as_positive(name: str, value: float) -> float:
     """Require a Python number above 0 that is finite in float32."""
     if not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} is a {type(value).__name__}, but a Python number is needed")
-    if not 0 < float(value) <= torch.finfo(torch.float32).max:
-        raise ArgumentError(f"{name} is {value!r}, but a finite number above 0 is needed")
+    if not _FLOAT32.tiny <= float(value) <= _FLOAT32.max:
+        raise ArgumentError(f"{name} is {value!r}, but a finite number above 0 is needed, in float32's range")
     return float(value)
 
 

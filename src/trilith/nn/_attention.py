@@ -16,7 +16,7 @@ MAX_HEAD_SIZE = 256
 _ATTENTION = Routine(
     "attention",
     "Tensor q, Tensor k, Tensor v, Tensor? valid, Tensor? out_scale, float scale, ScalarType dtype",
-    lambda given: {"out": Room(given.q.shape, given.dtype)},
+    lambda q, dtype, **_: {"out": Room(q.shape, dtype)},
 )
 
 

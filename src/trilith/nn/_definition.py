@@ -66,9 +66,10 @@ def quantize(x: Tensor) -> list[Tensor]:
     return [_stored(x.float(), scale, QUANTIZED_TYPE), scale]
 
 
-def add(residual: Tensor, x: Tensor, bias: Tensor | None = None, gate: Tensor | None = None) -> list[Tensor]:
+def add(residual: Tensor, x: Tensor | None, bias: Tensor | None = None, gate: Tensor | None = None) -> list[Tensor]:
     """Residual + gate * (x + bias)."""
-    addend = x.float() if bias is None else _rounded_like(_plus(x.float(), bias), residual)
+    first, *second = (term.float() for term in (x, bias) if term is not None)
+    addend = _rounded_like(first + second[0], residual) if second else first
     return [(residual.float() + times(addend, gate)).to(residual.dtype)]
 
 

@@ -43,8 +43,8 @@ def place_of(index: tl.tensor, tiling: Tiling) -> Place:
     row_tile, member = index // tiling.across, 0
     if len(tiling.batch) > 0:
         row_tile, member = row_tile % tiling.down, row_tile // tiling.down
-    rows = span(row_tile.to(tiling.rows.dtype) * tiling.height, tiling.height, tiling.rows)
-    first_column = (index % tiling.across).to(tiling.columns.dtype) * tiling.width
+    rows = span(tl.cast(row_tile, tiling.rows.dtype) * tiling.height, tiling.height, tiling.rows)
+    first_column = tl.cast(index % tiling.across, tiling.columns.dtype) * tiling.width
     return Place(member, tiling.batch, rows, vector_span(first_column, tiling.width, tiling.columns, tiling.vector))
 
 

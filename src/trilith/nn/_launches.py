@@ -71,9 +71,10 @@ def geglu_into(out: Tensor, joined: Tensor, *, out_scale: Term = None, dtype: An
 
 
 def add_into(
-    updated: Tensor, residual: Tensor, x: Tensor, bias: Tensor | None = None, gate: Tensor | None = None
+    updated: Tensor, residual: Tensor, x: Tensor | None, bias: Tensor | None = None, gate: Tensor | None = None
 ) -> None:
     """Residual + gate * (x + bias)."""
+    x, bias = (bias, None) if x is None else (x, bias)
     _each_element(pointwise.add_kernel, updated, {"residual": residual, "x": x, "bias": bias, "gate": gate})
 
 

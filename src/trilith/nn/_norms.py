@@ -22,13 +22,21 @@ class _Options(TypedDict, total=False):
     out: Array | None
 
 
-def _rooms(given: Any) -> dict[str, Room]:
-    shape = given.x.shape[1:] if given.is_in_parts else given.x.shape
-    rooms = {"out": Room(shape, given.dtype)}
-    if given.residual is not None:
-        rooms["updated"] = Room(shape, given.residual.dtype)
-    if given.copies_gate:
-        rooms["next_gate"] = Room((*given.style.shape[:-1], shape[-1]), given.style.dtype)
+def _rooms(
+    x: Tensor,
+    residual: Tensor | None,
+    style: Tensor | None,
+    dtype: torch.dtype,
+    is_in_parts: bool | None,
+    copies_gate: bool | None,
+    **_: Any,
+) -> dict[str, Room]:
+    shape = x.shape[1:] if is_in_parts else x.shape
+    rooms = {"out": Room(shape, dtype)}
+    if residual is not None:
+        rooms["updated"] = Room(shape, residual.dtype)
+    if style is not None and copies_gate:
+        rooms["next_gate"] = Room((*style.shape[:-1], shape[-1]), style.dtype)
     return rooms
 
 

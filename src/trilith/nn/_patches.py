@@ -1,7 +1,6 @@
 """`patchify`."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +13,9 @@ from trilith.nn._arguments import as_values
 from trilith.nn._routine import Room, Routine
 
 
-def _room(given: Any) -> dict[str, Room]:
-    (*batch, height, width, channels), patch = given.images.shape, given.patch
-    return {"out": Room((math.prod([*batch, height // patch, width // patch]), patch * patch * channels), given.dtype)}
+def _room(images: Tensor, patch: int, dtype: torch.dtype) -> dict[str, Room]:
+    *batch, height, width, channels = images.shape
+    return {"out": Room((math.prod([*batch, height // patch, width // patch]), patch * patch * channels), dtype)}
 
 
 _PATCHIFY = Routine("patchify", "Tensor images, SymInt patch, ScalarType dtype", _room)

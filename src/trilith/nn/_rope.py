@@ -11,8 +11,8 @@ from trilith.nn._arguments import Index, as_broadcast, as_indices, as_updated, a
 from trilith.nn._routine import Room, Routine
 
 
-def _room(given: Any) -> dict[str, Room]:
-    return {"out": Room((*given.qkv.shape[:-1], given.heads, given.table.shape[-1]), given.qkv.dtype)}
+def _room(qkv: Tensor, table: Tensor, heads: int, **_: Any) -> dict[str, Room]:
+    return {"out": Room((*qkv.shape[:-1], heads, table.shape[-1]), qkv.dtype)}
 
 
 _ROPE_CACHE = Routine(
@@ -53,8 +53,8 @@ def rope_cache(
     check_flag("interleaved", interleaved)
     table = _as_table(table, qkv)
     (*batch, tokens, columns), size = qkv.shape, table.shape[-1]
-    key_heads, unused = divmod(columns - heads * size, 2 * size)
-    if key_heads < 1 or unused:
+    key_heads = (columns // size - heads) // 2
+    if key_heads < 1 or columns != (heads + 2 * key_heads) * size:
         needed = f"{heads} heads of {size} columns, then equally many for keys and for values"
         raise ArgumentError(f"qkv has shape {tuple(qkv.shape)}, but needs {needed}")
     keys, values = (

@@ -3,11 +3,12 @@
 import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from trilith._runtime import launcher
 from trilith._runtime.errors import UnsupportedArgumentError
@@ -30,8 +31,8 @@ class Routine:
     An output may be exactly one of the inputs, and must otherwise be apart from them all.
     """
 
-    def __init__(self, name: str, arguments: str, rooms: Callable[[Any], dict[str, Room]]) -> None:
-        """`arguments` are in PyTorch's notation. `rooms` gets them as attributes, and names the results."""
+    def __init__(self, name: str, arguments: str, rooms: Callable[..., dict[str, Room]]) -> None:
+        """`arguments` are in PyTorch's notation. `rooms` gets them by name, and names the results."""
         self.name, self._rooms = name, rooms
         parsed = torch._C.parse_schema(f"{name}({arguments}) -> ()").arguments
         self._names = [argument.name for argument in parsed]
@@ -48,7 +49,7 @@ class Routine:
         An argument that is left out is None.
         """
         arguments: dict[str, Any] = {name: given.get(name) for name in self._names}
-        values, rooms = list(arguments.values()), self._rooms(SimpleNamespace(**arguments))
+        values, rooms = list(arguments.values()), self._rooms(**arguments)
         outputs = {}
         if updates is not None:
             outputs["updated"] = Output(updates, given[updates], given[updates].shape)
@@ -59,7 +60,7 @@ class Routine:
 
         tensors = {name: output.tensor for name, output in outputs.items()}
         if is_plain_call(*tensors.values(), *values) and all(x.tensor.shape == x.shape for x in outputs.values()):
-            torch.autograd.graph.increment_version([output.tensor for output in written])
+            increment_version(tensors.values())
             results = {name: tensors[name] if name in tensors else _new(values[0], rooms[name]) for name in rooms}
             self._fill(results, arguments)
             return results
@@ -70,6 +71,7 @@ class Routine:
         return results | tensors
 
     def _fill(self, results: Mapping[str, Tensor], arguments: Mapping[str, Any]) -> None:
+        increment_version(arguments[name] for name in self._written)
         first = next(iter(results.values()))
         if first.numel() and launcher.current.runs_kernels_on(first):
             getattr(_launches(), f"{self.name}_into")(**results, **arguments)
@@ -80,7 +82,7 @@ class Routine:
 
     def _new_results(self, values: Sequence[Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         arguments = dict(zip(self._names, values, strict=True))
-        rooms = self._rooms(SimpleNamespace(**arguments))
+        rooms = self._rooms(**arguments)
         return {name: _new(values[0], room) for name, room in rooms.items()}, arguments
 
     def _as_declared(self, results: Mapping[str, Tensor]) -> Tensor | list[Tensor]:

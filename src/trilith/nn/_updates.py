@@ -18,9 +18,9 @@ def _like(updated: Tensor) -> dict[str, Room]:
     return {"updated": Room(updated.shape, updated.dtype)}
 
 
-_ADD = Routine("add", "Tensor residual, Tensor x, Tensor? bias, Tensor? gate", lambda given: _like(given.residual))
-_ADD_POSITIONS = Routine("add_positions", "Tensor x, Tensor positions, Tensor? bias", lambda given: _like(given.x))
-_EULER_STEP = Routine("euler_step", "Tensor x, Tensor velocity, Tensor? dt, Tensor? bias", lambda given: _like(given.x))
+_ADD = Routine("add", "Tensor residual, Tensor? x, Tensor? bias, Tensor? gate", lambda residual, **_: _like(residual))
+_ADD_POSITIONS = Routine("add_positions", "Tensor x, Tensor positions, Tensor? bias", lambda x, **_: _like(x))
+_EULER_STEP = Routine("euler_step", "Tensor x, Tensor velocity, Tensor? dt, Tensor? bias", lambda x, **_: _like(x))
 
 
 @writes("residual", "out")
@@ -37,16 +37,10 @@ def add_(
     All three broadcast to `residual`, and either `x` or `bias` may be left out. `out` gets a copy of the result.
     """
     residual = as_updated("residual", residual)
-    x, bias, gate = (
-        as_optional("x", x, residual),
-        as_optional("bias", bias, residual),
-        as_optional("gate", gate, residual),
-    )
     if x is None and bias is None:
         raise ArgumentError("x and bias are None, but one of them is needed")
-    if x is None:
-        x, bias = bias, None
-    return _update(_ADD, "residual", out, residual=residual, x=x, bias=bias, gate=gate)
+    terms = {name: as_optional(name, term, residual) for name, term in {"x": x, "bias": bias, "gate": gate}.items()}
+    return _update(_ADD, "residual", out, residual=residual, **terms)
 
 
 @writes("x", "out")

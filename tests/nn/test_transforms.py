@@ -1,0 +1,93 @@
+"""Gradients, vmap and torch.compile."""
+
+import pytest
+import torch
+from support.transformer import FORMS, a_call_of_each, have_equal_bits, tensors_in
+from torch.autograd import forward_ad
+
+import trilith
+from trilith import nn
+
+
+def run_all(calls):
+    return [each.function(*each.arguments, **each.keywords) for each in calls]
+
+
+def assert_compiled_as_eager(compiled, calls, device):
+    ours, eager = ([each.to(device) for each in calls] for _ in range(2))
+    after, expected = tensors_in((compiled(ours), ours)), tensors_in((run_all(eager), eager))
+    assert [have_equal_bits(*pair) for pair in zip(after, expected, strict=True)] == [True] * len(after)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_every_function_compiles_whole_and_for_any_number_of_rows():
+    compiled = torch.compile(run_all, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_compiled_as_eager(compiled, a_call_of_each(rows=5).values(), "cpu")
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_compiled_as_eager(compiled, a_call_of_each(rows=7).values(), "cpu")
+
+
+@pytest.mark.gpu
+def test_every_function_runs_under_inductor():
+    assert_compiled_as_eager(torch.compile(run_all, fullgraph=True), a_call_of_each().values(), "cuda")
+
+
+def test_a_compiled_layer_writes_into_slices_of_one_cache_and_reads_them(quick_device):
+    def layer(qkv, table, caches, position, out):
+        q = nn.rope_cache(qkv, table, caches[0], caches[1], heads=2, position=position)
+        nn.attention(q, caches[0], caches[1], valid=position + 3, out=out)
+
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager" if quick_device == "cpu" else "inductor")
+    for position in (1, 2, 4, torch.tensor(3, device=quick_device)):
+        qkv, table, caches, out = (
+            torch.randn(x, device=quick_device) for x in ((3, 64), (3, 16), (2, 9, 1, 16), (3, 2, 16))
+        )
+        eager = caches.clone(), position, out.clone()
+        compiled(qkv, table, caches, position, out)
+        layer(qkv, table, *eager)
+        assert torch.equal(caches, eager[0])
+        assert torch.equal(out, eager[2])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_derivative_of_any_argument_is_refused(form):
+    given = a_call_of_each()[form]
+    for index in (index for index, x in enumerate(given.tensors()) if x.is_floating_point()):
+        wanting = given.to("cpu")
+        wanted = wanting.tensors()[index].requires_grad_()
+        with pytest.raises(trilith.ArgumentError, match="a derivative is wanted"):
+            wanting()
+        assert all(map(torch.equal, wanting.tensors(), given.tensors()))
+        with torch.no_grad():
+            wanting()
+        with forward_ad.dual_level(), pytest.raises(trilith.ArgumentError, match="a derivative is wanted"):
+            wanting.map(lambda x, wanted=wanted: forward_ad.make_dual(x.detach(), x.detach()) if x is wanted else x)()
+
+
+def test_a_compiled_call_refuses_a_derivative_too():
+    with pytest.raises(RuntimeError, match="a derivative is wanted"):
+        torch.compile(nn.gelu, fullgraph=True, backend="aot_eager")(torch.ones(2, requires_grad=True))
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if "rope" not in form])
+def test_vmap_gives_each_member_its_own_call(form):
+    given = a_call_of_each()[form]
+    first, *others = given.arguments
+    members = torch.stack([first, 2 * first], 1)
+
+    def run(x):
+        return given.function(x, *others, **given.keywords)
+
+    expected = [tensors_in(run(member.clone())) for member in members.unbind(1)]
+    for result, *parts in zip(tensors_in(torch.vmap(run, 1)(members)), *expected, strict=True):
+        assert have_equal_bits(result, torch.stack(parts))
+
+
+def test_vmap_cannot_write_caches():
+    qkv, *others = a_call_of_each()["rope_cache"].arguments
+    with pytest.raises(trilith.ArgumentError, match="give its arguments a leading axis"):
+        torch.vmap(lambda x: nn.rope_cache(x, *others, heads=2))(qkv[None])
