@@ -112,9 +112,21 @@ def test_runs_follow_the_current_stream_and_do_not_wait_for_it():
             assert (task.result == 32 * number**2).all()
 
 
-def test_a_replay_calls_no_python():
+@pytest.mark.parametrize("way", ["variable", "module", "result"])
+@torch.no_grad()
+def test_a_graph_without_tensors_as_arguments_finds_its_gpu_and_is_replayed(way):
+    def add_one(x):
+        calls.append(way)
+        return x.add_(1)
+
     graph, x, calls = Graph(), ones(1), []
-    graph.task(lambda: calls.append(x.add_(1)))
+    module, hidden = torch.nn.ParameterList([x]), [x]
+    functions = {
+        "variable": lambda: add_one(x).ndim,
+        "module": lambda: add_one(module[0]).ndim,
+        "result": lambda: add_one(hidden[0]),
+    }
+    graph.task(functions[way])
     graph.run(5)
     assert (len(calls), x) == (2, 6)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ _CONSTANTS = (type(None), int, float, complex, str, bytes, torch.dtype, torch.de
 def gpu_of(steps: Sequence[Step], results: Sequence[Any] | None) -> torch.device | None:
     """That of the arguments. If those hold no tensor, that of a tensor which a function holds or has returned."""
     tensors = tensors_in([step.arguments(None) for step in steps])
-    tensors = tensors or tensors_in([results, *(_held_by(step.function) for step in steps)])
+    tensors = tensors or tensors_in([results, *map(_held_by, steps)])
     return next((tensor.device for tensor in tensors if tensor.is_cuda), None)
 
 
@@ -46,11 +46,12 @@ def check_replayable(steps: Sequence[Step], results: Sequence[Any] | None, gpu: 
                 )
 
 
-def _held_by(function: Callable[..., Any]) -> list[torch.Tensor]:
-    """Among a method's object, and the variables that a function takes from around it."""
-    held = [getattr(function, "__self__", None)]
-    if inspect.isfunction(function):
+def _held_by(step: Step) -> list[torch.Tensor]:
+    """A method's object, a module's weights, and the variables that a function takes from around it."""
+    held = [step.function, getattr(step.function, "__self__", None), *step.args, *step.kwargs.values()]
+    if inspect.isfunction(step.function):
         with contextlib.suppress(ValueError):  # a variable that is not yet assigned
-            variables = inspect.getclosurevars(function)
+            variables = inspect.getclosurevars(step.function)
             held += [*variables.nonlocals.values(), *variables.globals.values()]
-    return [value for value in held if isinstance(value, torch.Tensor)]
+    weights = [weight for value in held if isinstance(value, torch.nn.Module) for weight in value.parameters()]
+    return [value for value in held if isinstance(value, torch.Tensor)] + weights
