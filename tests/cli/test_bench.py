@@ -116,3 +116,11 @@ def test_graphs_give_their_rivals_results(command, quick_device):
     for errors in all_errors:
         (shared,) = set(errors.values())
         assert shared < 1e-6
+
+
+def test_the_policy_and_its_rival_give_the_same_actions(command):
+    report = json.loads(command("bench pi05 --device cpu --json -").output)
+    errors = [list(series["cases"][0]["errors"].values()) for series in report["series"]]
+    (bf16, compiled), (fp16, _), (fp8, _), (inferred, sampled) = errors
+    assert 0 < fp16 < bf16 < 1.5 * compiled < fp8 < 0.1
+    assert max(inferred, sampled) < 0.1

@@ -1,6 +1,4 @@
 import copy
-import statistics
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -150,20 +148,3 @@ def test_a_bad_argument_of_sample_is_named(network, name, value, message):
 def test_a_bad_option_is_named_before_any_file_is_read(tmp_path, option):
     with pytest.raises(ArgumentError, match=f"^{next(iter(option))} is"):
         Policy.load(tmp_path / "absent", **option)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("size", [(224, 224), (256, 256), (480, 640)])
-@pytest.mark.parametrize("written_by", ["lerobot", "openpi"])
-def test_infer_adds_under_a_millisecond_to_the_network(request, written_by, size):
-    policy = Policy.load(request.getfixturevalue(f"{written_by}_folder"), state_in_prompt=True)
-    observation = libero_observation() | {
-        key: frame(0, *size) for key in ("observation/image", "observation/wrist_image")
-    }
-    added = []
-    for _ in range(50):
-        start = time.perf_counter()
-        network_ms = policy.infer(observation)["policy_timing"]["infer_ms"]
-        added.append((time.perf_counter() - start) * 1e3 - network_ms)
-    print(f"{written_by}, {size}: {statistics.median(added):.3f} ms")
-    assert statistics.median(added) < 1

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from trilith._gemm.kernels.matrices import Span, span
 from trilith._gemm.kernels.stream import await_earlier_work, invite_later_work, prefetch
+from trilith.nn._kernel_steps import unscaling
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LINE_CHANNELS = tl.constexpr(64)
@@ -25,6 +26,8 @@ class Heads(NamedTuple):
     token_stride: Any
     head_stride: Any
     channel_stride: Any
+    maps: Any = None
+    """If the copy engine reads it: for each piece of a head, a map of (members, heads, tokens, channels)."""
 
 
 class Attention(NamedTuple):
@@ -44,6 +47,8 @@ class Attention(NamedTuple):
     group: Any
     """How many query heads share a key head."""
     channels: Any
+    fresh_keys: Any
+    """Recent kernels may write so many of the first keys and values, but neither the others nor `valid`."""
 
 
 class Tiling(NamedTuple):
@@ -55,8 +60,9 @@ class Tiling(NamedTuple):
     width: Any
     extra_width: Any
     """A head is read in two pieces, since each must be a power of two: 72 channels as 64 and 16. It may be 0."""
+    fresh_step: Any
+    """If not 0, each part is one step, and the first is one of this size that has the `fresh_keys` alone."""
     part_keys: Any
-    is_one_step: Any
 
 
 class Parts(NamedTuple):
@@ -66,6 +72,14 @@ class Parts(NamedTuple):
     results: Any
     log_totals: Any
     """The base-2 logarithms of their softmax denominators, as heads of one channel."""
+
+
+class _Task(NamedTuple):
+    member: Any
+    key_head: Any
+    part: Any
+    q_starts: Any
+    has_query: Any
 
 
 class _Softmax(NamedTuple):
@@ -84,27 +98,37 @@ def attention_kernel(problem: Attention, tiling: Tiling, parts: Parts, starts_ea
     key_head, member = index % problem.key_heads, index // problem.key_heads
     tokens, heads = rows.indices // problem.group, key_head * problem.group + rows.indices % problem.group
 
-    q_starts = _starts(problem.q, member, tokens, heads)
-    if starts_early and tiling.is_one_step:
-        invite_later_work(starts_early)
-        keys = span(part * tiling.part_keys, tiling.step, problem.keys)
-        _prefetch(problem.k, _starts(problem.k, member, keys.indices, key_head), keys.inside, problem, tiling)
-        _prefetch(problem.v, _starts(problem.v, member, keys.indices, key_head), keys.inside, problem, tiling)
-    await_earlier_work(starts_early, not tiling.is_one_step)
-    out_scale = 1.0 if problem.out_scale is None else tl.load(problem.out_scale)
-    q = _load(problem.q, q_starts, rows.inside, problem, tiling)
-    softmax = _attend(q, member, key_head, part * tiling.part_keys, problem, tiling)
+    task = _Task(member, key_head, part, _starts(problem.q, member, tokens, heads), rows.inside)
+    if tiling.fresh_step == 0:
+        softmax = _attend_in_steps(task, problem, tiling, parts.results.data is not None, starts_early)
+    else:
+        softmax = _attend_at_once(task, problem, tiling, starts_early)
 
-    inverse_total = tl.where(softmax.total == 0, 0.0, 1 / softmax.total)
     if parts.results.data is None:
-        starts = _starts(problem.out, member, tokens, heads)
-        _store(problem.out, starts, rows.inside, softmax.sums, inverse_total / out_scale, problem, tiling)
+        factors = _divided(_out_factor(member, problem), softmax.total)
+        _store(
+            problem.out,
+            _starts(problem.out, member, tokens, heads),
+            rows.inside,
+            softmax.sums,
+            factors,
+            problem,
+            tiling,
+        )
     else:
         member = member * parts.count + part
-        starts = _starts(parts.results, member, tokens, heads)
-        _store(parts.results, starts, rows.inside, softmax.sums, inverse_total, problem, tiling)
-        log_total = softmax.largest + tl.log2(tl.where(softmax.total == 0, 1.0, softmax.total))
-        tl.store(_starts(parts.log_totals, member, tokens, heads), log_total, rows.inside)
+        factors = tl.where(softmax.total == 0, 0.0, 1 / softmax.total)
+        _store(
+            parts.results,
+            _starts(parts.results, member, tokens, heads),
+            rows.inside,
+            softmax.sums,
+            factors,
+            problem,
+            tiling,
+        )
+        log_totals = softmax.largest + tl.log2(softmax.total)
+        tl.store(_starts(parts.log_totals, member, tokens, heads), log_totals, rows.inside)
 
 
 @triton.jit
@@ -121,41 +145,97 @@ def join_kernel(
     log_totals_at = _starts(parts.log_totals, members, token, head)
 
     invite_later_work(starts_early)
+    if starts_early and problem.out_scale is not None:
+        prefetch(problem.out_scale, tl.program_id(0) == 0)
     await_earlier_work(starts_early, False)
-    out_scale = 1.0 if problem.out_scale is None else tl.load(problem.out_scale)
+    factor = _out_factor(member, problem)
     results = tl.load(results_at, each.inside[:, None] & channels.inside[None, :], other=0.0)
-    log_totals = tl.load(log_totals_at, each.inside[:, None], other=_LOWEST)
-    weights = tl.exp2(log_totals - tl.max(log_totals))
-    joined = tl.sum(results * weights, 0) * (1 / (out_scale * tl.sum(weights)))
+    log_totals = tl.load(log_totals_at, each.inside[:, None], other=-float("inf"))
+    weights = tl.exp2(log_totals - tl.maximum(tl.max(log_totals), _LOWEST))
+    joined = tl.sum(results * weights, 0) * _divided(factor, tl.sum(weights))
     out_at = _starts(problem.out, member, token, head) + channels.indices.to(tl.int64) * problem.out.channel_stride
     tl.store(out_at, joined.to(problem.out.data.dtype.element_ty), channels.inside)
 
 
 @triton.jit
-def _attend(
-    q: tl.tuple, member: tl.tensor, key_head: tl.tensor, first: tl.tensor, problem: Attention, tiling: Tiling
+def _attend_in_steps(
+    task: _Task, problem: Attention, tiling: Tiling, is_split: tl.constexpr, starts_early: tl.constexpr
 ) -> _Softmax:
-    end = tl.minimum(first + tiling.part_keys, problem.keys)
-    valid_end = end
+    first = task.part * tiling.part_keys
+    if starts_early and is_split:
+        invite_later_work(starts_early)
+        _prefetch(problem.k, task, span(first, tiling.step, problem.keys), problem, tiling)
+        _prefetch(problem.v, task, span(first, tiling.step, problem.keys), problem, tiling)
+    if starts_early and problem.out_scale is not None:
+        prefetch(problem.out_scale, tl.program_id(0) == 0)
+    await_earlier_work(starts_early, not is_split)
+    q = _load(problem.q, task.q_starts, task.has_query, problem, tiling)
+    softmax, end = _without_keys(q), _valid_end(task.member, first + tiling.part_keys, problem)
+
+    # It is the first step that is short, so that none reads beyond the valid keys, where NaN may be.
+    steps = tl.cdiv(tl.maximum(end - first, 0), tiling.step)
+    for start in range(end - steps * tiling.step, end, tiling.step):
+        indices = start + tl.arange(0, tiling.step)
+        keys = Span(indices, indices >= first)
+        if problem.k.maps is None:
+            k, v = _load_keys(task, keys, problem, tiling)
+        else:
+            k, v = _copy(problem.k, task, start, tiling), _copy(problem.v, task, start, tiling)
+        softmax = _with_step(softmax, q, k, v, keys, problem.scale)
+    return softmax
+
+
+@triton.jit
+def _attend_at_once(task: _Task, problem: Attention, tiling: Tiling, starts_early: tl.constexpr) -> _Softmax:
+    """All parts but the first load their keys while earlier work still runs."""
+    invite_later_work(starts_early)
+    if task.part == 0:
+        fresh = span(0, tiling.fresh_step, _valid_end(task.member, problem.fresh_keys, problem))
+        await_earlier_work(starts_early, False)
+        fresh_k, fresh_v = _load_keys(task, fresh, problem, tiling)
+        softmax = _only_step(task, fresh_k, fresh_v, fresh, problem, tiling)
+    else:
+        first = problem.fresh_keys + (task.part - 1) * tiling.step
+        keys = span(first, tiling.step, _valid_end(task.member, problem.keys, problem))
+        k, v = _load_keys(task, keys, problem, tiling)
+        await_earlier_work(starts_early, False)
+        softmax = _only_step(task, k, v, keys, problem, tiling)
+    return softmax
+
+
+@triton.jit
+def _only_step(task: _Task, k: tl.tuple, v: tl.tuple, keys: Span, problem: Attention, tiling: Tiling) -> _Softmax:
+    q = _load(problem.q, task.q_starts, task.has_query, problem, tiling)
+    return _with_step(_without_keys(q), q, k, v, keys, problem.scale)
+
+
+@triton.jit
+def _out_factor(member: tl.tensor, problem: Attention) -> tl.tensor:
+    """It is 0 if the member has no valid key."""
+    factor = 1.0 if problem.out_scale is None else unscaling(tl.load(problem.out_scale))
+    return tl.where(_valid_end(member, problem.keys, problem) > 0, factor, 0.0)
+
+
+@triton.jit
+def _divided(factor: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Valid keys whose logits are all -Inf give NaN, as a plain softmax does."""
+    return tl.where(factor == 0, 0.0, factor / total)
+
+
+@triton.jit
+def _valid_end(member: tl.tensor, end: tl.tensor, problem: Attention) -> tl.tensor:
+    end = tl.minimum(end, problem.keys)
     if problem.valid is not None:
         valid = tl.load(problem.valid + member * problem.valid_stride)
-        valid_end = tl.minimum(tl.maximum(valid, 0), end).to(end.dtype)
+        end = tl.minimum(tl.maximum(valid, 0), end).to(end.dtype)
+    return end
 
+
+@triton.jit
+def _without_keys(q: tl.tuple) -> _Softmax:
+    rows: tl.constexpr = q[0].shape[0]
     sums = [tl.zeros(piece.shape, tl.float32) for piece in q]
-    softmax = _Softmax(tl.full((tiling.rows,), _LOWEST, tl.float32), tl.zeros((tiling.rows,), tl.float32), sums)
-    if tiling.is_one_step:
-        # These loads need not wait for the valid length, but may then bring NaN from beyond it.
-        k, v = _load_step(member, key_head, span(first, tiling.step, end), problem, tiling)
-        keys = span(first, tiling.step, valid_end)
-        if problem.valid is not None:
-            v = [tl.where(keys.inside[:, None], piece, tl.zeros_like(piece)) for piece in v]
-        softmax = _with_step(softmax, q, k, v, keys, problem.scale)
-    else:
-        for start in range(first, valid_end, tiling.step):
-            keys = span(start, tiling.step, valid_end)
-            k, v = _load_step(member, key_head, keys, problem, tiling)
-            softmax = _with_step(softmax, q, k, v, keys, problem.scale)
-    return softmax
+    return _Softmax(tl.full((rows,), _LOWEST, tl.float32), tl.zeros((rows,), tl.float32), sums)
 
 
 @triton.jit
@@ -181,10 +261,19 @@ def _product(a: tl.tensor, b: tl.tensor, addend: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_step(member: tl.tensor, key_head: tl.tensor, keys: Span, problem: Attention, tiling: Tiling) -> tl.tuple:
-    k = _load(problem.k, _starts(problem.k, member, keys.indices, key_head), keys.inside, problem, tiling)
-    v = _load(problem.v, _starts(problem.v, member, keys.indices, key_head), keys.inside, problem, tiling)
+def _load_keys(task: _Task, keys: Span, problem: Attention, tiling: Tiling) -> tl.tuple:
+    k = _load(problem.k, _starts(problem.k, task.member, keys.indices, task.key_head), keys.inside, problem, tiling)
+    v = _load(problem.v, _starts(problem.v, task.member, keys.indices, task.key_head), keys.inside, problem, tiling)
     return k, v
+
+
+@triton.jit
+def _copy(array: Heads, task: _Task, token: tl.tensor, tiling: Tiling) -> tl.tuple:
+    pieces = [array.maps[0].load([task.member, task.key_head, token, 0]).reshape(tiling.step, tiling.width)]
+    if tiling.extra_width > 0:
+        extra = array.maps[1].load([task.member, task.key_head, token, tiling.width])
+        pieces = [pieces[0], extra.reshape(tiling.step, tiling.extra_width)]
+    return pieces
 
 
 @triton.jit
@@ -216,10 +305,11 @@ def _load(array: Heads, starts: tl.tensor, inside: tl.tensor, problem: Attention
 
 
 @triton.jit
-def _prefetch(array: Heads, starts: tl.tensor, inside: tl.tensor, problem: Attention, tiling: Tiling) -> None:
+def _prefetch(array: Heads, task: _Task, keys: Span, problem: Attention, tiling: Tiling) -> None:
     """A cache of keys has often left L2 since it was last read."""
     firsts = tl.arange(0, max(1, tiling.width // _LINE_CHANNELS)) * _LINE_CHANNELS
-    prefetch(_addresses(array, starts, Span(firsts, firsts < problem.channels)), inside[:, None])
+    starts = _starts(array, task.member, keys.indices, task.key_head)
+    prefetch(_addresses(array, starts, Span(firsts, True)), keys.inside[:, None] & (firsts < problem.channels)[None, :])
 
 
 @triton.jit

@@ -7,55 +7,71 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from trilith._gemm.layouts import Described, Layout, describe, pointers
-from trilith._gemm.support import check_device_supports
+from trilith._gemm.support import HALF_TYPES, check_device_supports
 from trilith._runtime import launcher
-from trilith._runtime.arguments import Count, Fixed, Number, Pointer
+from trilith._runtime.arguments import Count, Fixed, Number, Pointer, TileMap
 from trilith._runtime.device import DeviceInfo, starts_early
 from trilith._runtime.sequence import Launches
 from trilith._runtime.triton_kernel import triton_launch
 from trilith.nn._attention_kernels import Attention, Heads, Parts, Tiling, attention_kernel, join_kernel
-from trilith.nn._attention_plan import plan_attention
+from trilith.nn._attention_plan import AttentionPlan, plan_attention
 
+_VECTOR = 8  # 16-bit elements
+_MAX_MAPPED = 1 << 28
+_JOINING_WARPS = 2
 _NO_HEADS = Heads(None, None, None, None, None)
 
 
 def attend(
-    out: Tensor, q: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, scale: float, out_scale: Tensor | None
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    valid: Tensor | None,
+    scale: float,
+    out_scale: Tensor | None,
+    fresh_keys: int | None = None,
 ) -> None:
-    """Each is (batch, tokens, heads, head size); `out` may be exactly `q`. `valid` has one length, or one a member."""
+    """Each is (batch, tokens, heads, head size); `out` may be exactly `q`. `valid` has one length, or one a member.
+
+    `fresh_keys` is a promise, which the kernels' `Attention` states.
+    """
     if out.numel():
         operands = {"out": out, "q": q, "k": k, "v": v, "valid": valid, "scale": scale, "out_scale": out_scale}
         described, values = describe(operands.items())
         device = out.get_device()
-        launcher.current.run(launches_for(described, launcher.current.describe(device)), device, values)
+        launcher.current.run(launches_for(described, fresh_keys, launcher.current.describe(device)), device, values)
 
 
 @functools.lru_cache(maxsize=4096)
-def launches_for(described: Described, device: DeviceInfo) -> Launches:
+def launches_for(described: Described, fresh_keys: int | None, device: DeviceInfo) -> Launches:
     """One kernel, or two if the keys are split."""
     layouts = {name: Layout(*fields) for name, *fields in described}
     check_device_supports(device, [layout.dtype for layout in layouts.values() if layout.dtype])
     (members, queries, heads, channels), (_, keys, key_heads, _) = layouts["q"].shape, layouts["k"].shape
-    problem, rows = _problem(layouts), queries * heads // key_heads
-    plan = plan_attention(members * key_heads, rows, keys, channels, problem.q.data.dtype.itemsize, device)
+    problem, rows = _problem(layouts, fresh_keys), queries * heads // key_heads
+    plan = plan_attention(members * key_heads, rows, keys, fresh_keys, channels, problem.q.data.dtype.itemsize, device)
+    mapped = problem
+    if device.has_wgmma and not plan.fresh_step and all(_can_be_mapped(layouts[name]) for name in "kv"):
+        mapped = problem._replace(**{name: _with_maps(getattr(problem, name), layouts[name], plan) for name in "kv"})
 
-    steps = max(1, cdiv(keys, plan.step * plan.parts))
-    tiling = Tiling._make([*map(Fixed, plan[:4]), Count(steps * plan.step), steps == 1])
+    part_keys = plan.step * cdiv(keys, plan.step * plan.parts)
+    tiling = Tiling._make([*map(Fixed, plan[:5]), Count(part_keys)])
     programs = members * key_heads * plan.parts * cdiv(rows, plan.rows)
     parts = _parts(plan.parts, queries, heads, channels)
-    arguments = problem, tiling, parts, starts_early(device)
+    arguments = mapped, tiling, parts, starts_early(device)
     attending = triton_launch(attention_kernel, programs, *arguments, warps=plan.warps, stages=plan.stages)
     if plan.parts == 1:
         return Launches([attending])
 
     results = members * queries * heads
     sides = (Fixed(next_power_of_2(side)) for side in (plan.parts, channels))
-    joining = triton_launch(join_kernel, results, problem, parts, *sides, starts_early(device), warps=plan.join_warps)
+    joining = triton_launch(join_kernel, results, problem, parts, *sides, starts_early(device), warps=_JOINING_WARPS)
     totals = results * plan.parts
     return Launches([attending, joining], {"results": totals * channels, "log_totals": totals})
 
 
-def _problem(layouts: dict[str, Layout]) -> Attention:
+def _problem(layouts: dict[str, Layout], fresh_keys: int | None) -> Attention:
     (_, queries, heads, channels), (_, keys, key_heads, _) = layouts["q"].shape, layouts["k"].shape
     arrays = {
         name: Heads(*pointers(layouts, name), *map(layouts[name].stride, range(-4, 0)))
@@ -73,6 +89,26 @@ def _problem(layouts: dict[str, Layout]) -> Attention:
         key_heads=Fixed(key_heads),
         group=Fixed(heads // key_heads),
         channels=Fixed(channels),
+        fresh_keys=fresh_keys and Count(fresh_keys),
+    )
+
+
+def _can_be_mapped(layout: Layout) -> bool:
+    """Its heads must be contiguous and aligned, and none repeated."""
+    if layout.dtype not in HALF_TYPES or not layout.is_aligned or layout.stride(-1) != 1 or 0 in layout.shape:
+        return False
+    strides = [stride for size, stride in zip(layout.shape[:-1], layout.strides, strict=False) if size > 1]
+    return (
+        all(stride > 0 and stride % _VECTOR == 0 for stride in strides) and max(*layout.shape, *strides) < _MAX_MAPPED
+    )
+
+
+def _with_maps(array: Heads, layout: Layout, plan: AttentionPlan) -> Heads:
+    members, tokens, heads, channels = layout.shape
+    strides = *(stride or _VECTOR for stride in (array.member_stride, array.head_stride, array.token_stride)), 1
+    tiles = [(1, 1, plan.step, width) for width in (plan.width, plan.extra_width) if width]
+    return array._replace(
+        maps=tuple(TileMap(array.data, (members, heads, tokens, channels), strides, tile) for tile in tiles)
     )
 
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from trilith import nn
+from trilith._runtime import launcher
+from trilith.nn._attention_launches import attend
 from trilith.pi05._network.projection import Projection, Storage
 from trilith.pi05._weights import GemmaLayer
 
@@ -27,11 +29,21 @@ class Cache(NamedTuple):
     keys: Tensor
     values: Tensor
     valid: Tensor
+    fresh_rows: int | None = None
+    """If only so many first rows change from step to step, attention reads the others ahead of time."""
 
     def attended(self, q: Tensor, o: Projection) -> Tensor:
         """Attention from all heads of q, in the form that `o` takes."""
-        heads = q.view(len(q), -1, self.keys.shape[1])
-        return nn.attention(heads, self.keys[:, None], self.values[:, None], valid=self.valid, **o.takes).flatten(1)
+        heads, keys, values = (
+            q.view(1, len(q), -1, self.keys.shape[1]),
+            self.keys[None, :, None],
+            self.values[None, :, None],
+        )
+        if not launcher.current.runs_kernels_on(q):
+            return nn.attention(heads, keys, values, valid=self.valid, **o.takes).view(len(q), -1)
+        out = torch.empty_like(heads, dtype=o.input_dtype)
+        attend(out, heads, keys, values, self.valid, keys.shape[-1] ** -0.5, o.input_scale, self.fresh_rows)
+        return out.view(len(q), -1)
 
 
 def joined(layer: GemmaLayer[Any], storage: Storage, gains: tuple[Tensor | float, Tensor | float] = (1, 1)) -> Products:

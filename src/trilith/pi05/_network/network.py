@@ -48,6 +48,27 @@ class _Stages(NamedTuple):
     actions: Tensor
 
 
+class _Stacks(NamedTuple):
+    vision: VisionStack
+    prefix: PrefixStack
+    expert: ExpertStack
+
+    def run(self, frame: Frame) -> _Stages:
+        x = frame.images.new_empty(frame.rows, self.prefix.width)
+        cache = x.new_empty(len(self.prefix.products), 2, frame.chunk + frame.rows, self.prefix.head_size)
+        prefix_caches = [Cache(keys[frame.chunk :], values[frame.chunk :], frame.length) for keys, values in cache]
+        with_actions = frame.length + frame.chunk
+        expert_caches = [Cache(keys, values, with_actions, frame.chunk) for keys, values in cache]
+
+        self.vision(frame.images, x[: frame.image_rows])
+        image_tokens = x[: frame.image_rows].clone()
+        self.prefix.embed(frame.tokens, x[frame.image_rows :])
+        self.prefix(x, frame.table[: frame.rows], prefix_caches)
+        table = frame.action_table()  # PyTorch's kernels never start early, so the expert finds the caches finished
+        actions, velocities = self.expert(frame.noise, table, expert_caches)
+        return _Stages(image_tokens, cache, velocities, actions)
+
+
 class Network:
     """One thread at a time may use it, on any stream."""
 
@@ -67,11 +88,13 @@ class Network:
             check_device_supports(launcher.current.describe(device.index), [FP8 if dtype == "fp8" else _TYPES[dtype]])
         self._storage = storage = Storage(device, _TYPES[dtype], has_fp8=dtype == "fp8")
         self._chunk, self._round_frequencies = chunk, round_frequencies
-        self._vision = VisionStack(weights.vision, storage)
-        self._prefix = PrefixStack(weights.prefix, storage)
-        self._expert = ExpertStack(weights.expert, steps, storage)
-        stacks = {"vision": self._vision.products, "prefix": self._prefix.products, "expert": self._expert.products}
-        self._scales = Scales(stacks if storage.has_fp8 else {})
+        self._stacks = _Stacks(
+            VisionStack(weights.vision, storage),
+            PrefixStack(weights.prefix, storage),
+            ExpertStack(weights.expert, steps, storage),
+        )
+        products = {name: stack.products for name, stack in self._stacks._asdict().items()}
+        self._scales = Scales(products if storage.has_fp8 else {})
         self._graphs: Graphs[_Stages] | None = Graphs(device) if device.type == "cuda" else None
 
     def sample(self, images: Tensor, tokens: Tensor, noise: Tensor) -> Tensor:
@@ -94,7 +117,7 @@ class Network:
         self._scales.require()
         size = views, round_up(tokens, BUCKET)
         if self._graphs and size not in self._graphs:
-            self._graphs.capture(size, self._frame, self._run)
+            self._graphs.capture(size, self._frame, self._stacks.run)
 
     @property
     def calibration(self) -> dict[str, Tensor] | None:
@@ -128,24 +151,10 @@ class Network:
 
     def _frame(self, views: int, capacity: int) -> Frame:
         positions = views * TOKENS_PER_VIEW + capacity + self._chunk
-        table = rotation_table(positions, self._prefix.head_size, self._round_frequencies)
+        table = rotation_table(positions, self._stacks.prefix.head_size, self._round_frequencies)
         return Frame(views, capacity, self._chunk, table, self._storage)
 
     def _run_once(self, images: Tensor, tokens: Tensor, noise: Tensor, capacity: int) -> _Stages:
         frame = self._frame(len(images), capacity)
         frame.fill(images, tokens, noise)
-        return self._run(frame)
-
-    def _run(self, frame: Frame) -> _Stages:
-        x = frame.images.new_empty(frame.rows, self._prefix.width)
-        cache = x.new_empty(len(self._prefix.layers), 2, frame.chunk + frame.rows, self._prefix.head_size)
-        prefix_caches = [Cache(keys[frame.chunk :], values[frame.chunk :], frame.length) for keys, values in cache]
-        with_actions = frame.length + frame.chunk
-        expert_caches = [Cache(keys, values, with_actions) for keys, values in cache]
-
-        self._vision(frame.images, x[: frame.image_rows])
-        image_tokens = x[: frame.image_rows].clone()
-        self._prefix.embed(frame.tokens, x[frame.image_rows :])
-        self._prefix(x, frame.table[: frame.rows], prefix_caches)
-        actions, velocities = self._expert(frame.noise, frame.action_table(), expert_caches)
-        return _Stages(image_tokens, cache, velocities, actions)
+        return self._stacks.run(frame)

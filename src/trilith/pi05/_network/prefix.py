@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trilith import nn
 from trilith.pi05._network.gemma import Cache, joined
-from trilith.pi05._network.projection import Storage
+from trilith.pi05._network.projection import Projection, Storage
 from trilith.pi05._weights import Prefix
 
 
@@ -18,11 +18,12 @@ class PrefixStack:
         self._embedding = storage.rounded(prefix.embedding)
         self.width, self.head_size = prefix.embedding.shape[1], len(prefix.layers[0].k)
         self._heads = len(prefix.layers[0].q) // self.head_size
-        self.layers = [
+        *self._layers, last = (
             joined(layer, storage, (1 + storage.exact(layer.attention_norm), 1 + storage.exact(layer.mlp_norm)))
             for layer in prefix.layers
-        ]
-        self.products = [*(layer._asdict() for layer in self.layers[:-1]), {"qkv": self.layers[-1].qkv}]
+        )
+        self._last_qkv = last.qkv
+        self.products = [*(layer._asdict() for layer in self._layers), {"qkv": last.qkv}]
 
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         """Text tokens are scaled, as image tokens are not."""
@@ -30,9 +31,11 @@ class PrefixStack:
 
     def __call__(self, x: Tensor, table: Tensor, caches: Sequence[Cache]) -> None:
         """Fill the caches, and use up x."""
-        for (qkv, o, gate_up, down), cache in zip(self.layers, caches, strict=True):
-            q = nn.rope_cache(qkv(nn.rms_norm(x, **qkv.takes)), table, cache.keys, cache.values, heads=self._heads)
-            if cache is caches[-1]:
-                return
-            o(cache.attended(q, o), residual=x, out=x)
+
+        def queries(qkv: Projection, cache: Cache) -> Tensor:
+            return nn.rope_cache(qkv(nn.rms_norm(x, **qkv.takes)), table, cache.keys, cache.values, heads=self._heads)
+
+        for (qkv, o, gate_up, down), cache in zip(self._layers, caches[:-1], strict=True):
+            o(cache.attended(queries(qkv, cache), o), residual=x, out=x)
             down(gate_up(nn.rms_norm(x, **gate_up.takes), activation="geglu", **down.takes), residual=x, out=x)
+        queries(self._last_qkv, caches[-1])

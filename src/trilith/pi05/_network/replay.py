@@ -1,11 +1,13 @@
 """A CUDA graph of the whole inference for each size of input."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from trilith.graph import Graph
 from trilith.pi05._network.frame import Frame
 
 Size = tuple[int, int]
@@ -20,7 +22,7 @@ class Graphs(Generic[_Outputs]):
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._captured: dict[Size, tuple[Frame, torch.cuda.CUDAGraph, _Outputs]] = {}
+        self._captured: dict[Size, tuple[Frame, Graph]] = {}
         self._last_replay = torch.cuda.Event()
 
     def __contains__(self, size: Size) -> bool:
@@ -30,25 +32,28 @@ class Graphs(Generic[_Outputs]):
     @torch.no_grad()
     def capture(self, size: Size, make_frame: Callable[[int, int], Frame], run: Callable[[Frame], _Outputs]) -> None:
         """Other threads may go on using the GPU."""
-        with torch.cuda.device(self._device):
-            frame, graph = make_frame(*size), torch.cuda.CUDAGraph()
-            run(frame)  # compiles and loads the kernels
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                outputs = run(frame)
-        self._captured[size] = frame, graph, outputs
+        frame, graph = make_frame(*size), Graph(streams=1)
+        graph.task(lambda _images: run(frame), frame.images).named("pi0.5")  # the argument says which GPU
+        with self._in_turn():
+            graph.run()
+        self._captured[size] = frame, graph
 
     def replay(self, size: Size, inputs: tuple[Tensor, Tensor, Tensor], read: Callable[[_Outputs], _Result]) -> _Result:
         """`read` copies what it wants before the next replay overwrites it."""
-        frame, graph, outputs = self._captured[size]
-        stream = torch.cuda.current_stream(self._device)
-        stream.wait_event(self._last_replay)
-        frame.fill(*inputs)
-        graph.replay()
-        result = read(outputs)
-        self._last_replay.record(stream)
-        return result
+        frame, graph = self._captured[size]
+        with self._in_turn():
+            frame.fill(*inputs)
+            graph.run()
+            return read(graph.tasks[0].result)
 
     def clear(self) -> None:
         """Wait for the last replay, so that what the graphs read may be freed."""
         self._last_replay.synchronize()
         self._captured.clear()
+
+    @contextlib.contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(self._last_replay)
+        yield
+        self._last_replay.record(stream)

@@ -34,7 +34,6 @@ class ThinPlan(NamedTuple):
     step: int
     parts: int
     warps: int
-    tma: bool = True
 
 
 def rotated_queries(x: Tensor, qkv: Projection, table: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -77,7 +76,7 @@ def plan_thin(
     rows: int, depth: int, columns: int, section: int, itemsize: int, may_split: bool, device: DeviceInfo
 ) -> ThinPlan | None:
     """No tile crosses a multiple of `section` columns. None if the sizes have no tiles that divide them."""
-    tile_rows = min(_LARGEST_SIDE, max(_SMALLEST_SIDE, next_power_of_2(rows)))
+    tile_rows = min(_LARGEST_SIDE // itemsize, max(_SMALLEST_SIDE, next_power_of_2(rows)))
     tile_columns = math.gcd(section, _LARGEST_SIDE)
     if tile_columns < _SMALLEST_SIDE or depth % _SHORTEST_STEP:
         return None
@@ -87,7 +86,7 @@ def plan_thin(
     step = math.gcd(depth // parts, _LONGEST_STEP_BYTES // itemsize)
     while (tile_rows + tile_columns) * step * itemsize > device.shared_memory * 2 // 3:
         step //= 2
-    return ThinPlan(tile_rows, tile_columns, step, parts, 4)
+    return ThinPlan(tile_rows, tile_columns, step, parts, 8 if tile_rows == _LARGEST_SIDE else 4)
 
 
 _Layouts = dict[str, Layout]
@@ -107,7 +106,7 @@ def _launches(ending: _Ending, plan: ThinPlan, described: Described, device: Dev
     (rows, depth), (columns, _) = layouts["x"].shape, layouts["weight"].shape
     x, weight, x_scale, weight_scale = pointers(layouts, "x", "weight", "x_scale", "weight_scale")
     weight_map = None
-    if device.has_wgmma and plan.tma:
+    if device.has_wgmma:
         ways = 2 if ending is _gated else 1
         weight_map = map_of_ways(Matrices(weight, (), depth), (columns, depth), (plan.columns, plan.step), ways)
     problem = Thin._make([x, weight, weight_map, x_scale, weight_scale, Count(rows), Fixed(columns), Fixed(depth)])

@@ -1,0 +1,160 @@
+"""The pi0.5 policy on random weights, beside lean PyTorch under `torch.compile`; and what `infer` adds to that."""
+
+import io
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trilith._bench.accuracy import relative_error
+from trilith._bench.pi05_rival import Rival
+from trilith._bench.suite import OURS, Shape, Suite, Workload
+from trilith.pi05 import Policy, PolicyWarning
+from trilith.pi05._checkpoint import describe
+from trilith.pi05._checkpoint.description import Description
+from trilith.pi05._layout import ACTION_WIDTH, IMAGE_SIZE, STEPS
+from trilith.pi05._network.projection import FP8, Storage
+from trilith.pi05._options import Options
+from trilith.pi05._random import FULL, TINY, random_state_dict
+from trilith.pi05._robots import ROBOTS
+from trilith.pi05._weights import read_weights
+
+_COMPILED, _NETWORK = "torch.compile", "network alone"
+_TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", FP8: "fp8"}
+_CALLS_A_ROUND = 2
+_LIBERO, _LIBERO_CHUNK = ROBOTS["libero"], 10
+_PROMPT = "put the bowl on the plate"
+
+_Inputs = tuple[Tensor, Tensor, Tensor]
+"""As for `Policy.sample`."""
+
+
+def _weights_on(device: torch.device) -> dict[str, Tensor]:
+    """A CPU gets a tiny model."""
+    return random_state_dict(FULL if device.type == "cuda" else TINY, device=device, dtype=torch.bfloat16)
+
+
+def _network(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
+    views, tokens, chunk = shape
+
+    def new_inputs() -> _Inputs:
+        images = torch.rand(views, 3, IMAGE_SIZE, IMAGE_SIZE, device=device) * 2 - 1
+        ids = torch.randint(TINY.vocabulary, (tokens,), device=device)
+        return images, ids, torch.randn(chunk, ACTION_WIDTH, device=device)
+
+    weights, inputs = _weights_on(device), [new_inputs() for _ in range(_CALLS_A_ROUND)]
+    policy = Policy.from_state_dict(weights, chunk=chunk, dtype=_TYPE_NAMES[dtype], device=device)
+    policy.calibrate([new_inputs()])
+    policy.sample(*inputs[0])  # which checks the shape
+    exact = _in_float32(weights, inputs[0])
+    return Workload(
+        inputs=inputs,
+        calls={OURS: partial(_unchecked, policy), _COMPILED: _compiled(weights, new_inputs())},
+        error=lambda _, actions: relative_error(actions, exact),
+    )
+
+
+def _unchecked(policy: Policy, inputs: _Inputs) -> Tensor:
+    """Like the rival, it neither checks values nor waits for the GPU."""
+    images, tokens, noise = inputs
+    return policy._network.sample(images.movedim(1, -1), tokens, noise)
+
+
+def _in_float32(weights: Mapping[str, Tensor], inputs: _Inputs) -> Tensor:
+    storage = Storage(inputs[0].device, torch.float32, has_fp8=False)
+    return Rival(read_weights(weights), STEPS, storage)(*inputs).double()
+
+
+def _compiled(weights: Mapping[str, Tensor], buffers: _Inputs) -> Callable[[_Inputs], Tensor]:
+    """In BF16, and as one CUDA graph. On a CPU it is neither compiled nor captured."""
+    storage = Storage(buffers[0].device, torch.bfloat16, has_fp8=False)
+    if storage.device.type != "cuda":
+        plain = Rival(read_weights(weights), STEPS, storage)
+        return lambda inputs: plain(*inputs)
+    rival = Rival(read_weights(weights), STEPS, storage, partial(torch.compile, fullgraph=True, dynamic=False))
+    rival(*buffers)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        actions = rival(*buffers)
+
+    def replay(inputs: _Inputs, _weights_to_keep: Rival = rival) -> Tensor:
+        for buffer, given in zip(buffers, inputs, strict=True):
+            buffer.copy_(given)
+        graph.replay()
+        return actions.clone()
+
+    return replay
+
+
+def _infer(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
+    """From LIBERO's observation in host memory, with the state in the prompt, to actions in host memory."""
+    weights, description = _weights_on(device), _libero_checkpoint()
+    with warnings.catch_warnings(action="ignore", category=PolicyWarning):  # of the small tokenizer
+        policy = Policy(weights, **description._asdict(), dtype=_TYPE_NAMES[dtype], device=device, calibration=None)
+
+    generator = np.random.default_rng(0)
+    observation: dict[str, Any] = {
+        key: generator.integers(256, size=(*shape, 3), dtype=np.uint8) for key in _LIBERO.cameras
+    }
+    observation |= {_LIBERO.state_keys[0]: generator.uniform(-1, 1, _LIBERO.state_size), "prompt": _PROMPT}
+    policy.calibrate([observation])
+    request, noise = description.translator.request_for(observation, device), torch.randn(policy.chunk, ACTION_WIDTH)
+    inputs = request.images.movedim(-1, 1) / 127.5 - 1, request.tokens.to(device), noise.to(device)
+    exact = _in_float32(weights, inputs)[:, : _LIBERO.action_size].cpu()
+    return Workload(
+        inputs=[inputs] * _CALLS_A_ROUND,
+        calls={
+            OURS: lambda _: torch.from_numpy(policy.infer(observation, noise=noise)["actions"]),
+            _NETWORK: partial(_unchecked, policy),
+        },
+        error=lambda _, actions: relative_error(actions[:, : _LIBERO.action_size].cpu(), exact),
+    )
+
+
+def _libero_checkpoint() -> Description:
+    """Its statistics change no value, and its tokens are single characters."""
+    from sentencepiece import SentencePieceTrainer
+
+    SentencePieceTrainer.train(
+        sentence_iterator=iter([f"Task: {_PROMPT}, State: 0123456789; Action:"]),
+        model_writer=(tokenizer := io.BytesIO()),
+        model_type="char",
+        minloglevel=2,
+    )
+    sizes = {"state": _LIBERO.state_size, "actions": _LIBERO.action_size}
+    statistics = {name: {"q01": [-1] * size, "q99": [1] * size} for name, size in sizes.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "tokenizer.model").write_bytes(tokenizer.getvalue())
+        options = Options(norm_stats=statistics, state_in_prompt=True, robot="libero", chunk=_LIBERO_CHUNK)
+        return describe(Path(folder), options)
+
+
+_SUITE = Suite(
+    name="pi05-network",
+    dimensions=("views", "tokens", "chunk"),
+    shapes=((2, 48, 10), (3, 200, 50)),
+    cpu_shapes=((1, 8, 4),),
+    dtypes=tuple(_TYPE_NAMES),
+    rivals=(_COMPILED,),
+    error_name="relative error of the actions",
+    elements=lambda _: 1,  # the weights depend on the device; a GPU that lacks room raises
+    workload=_network,
+)
+
+PI05_SUITES = (
+    _SUITE,
+    _SUITE._replace(
+        name="pi05-infer",
+        dimensions=("height", "width"),
+        shapes=((224, 224), (480, 640)),
+        cpu_shapes=((224, 224),),
+        dtypes=(FP8,),
+        rivals=(_NETWORK,),
+        workload=_infer,
+    ),
+)

@@ -1,0 +1,103 @@
+"""Each way through attention's kernels: steps, parts, two pieces of a head, and keys that are read ahead."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from support.compiling import Recorder
+from support.emulator import Emulator
+from support.transformer import assert_near, normal
+
+import trilith
+from trilith import nn
+from trilith._runtime import launcher
+from trilith._runtime.triton_compiler import compile_for
+from trilith.nn._attention_launches import attend
+from trilith.nn._attention_plan import plan_attention
+
+
+@pytest.fixture(params=["sm_90", "sm_86", pytest.param("gpu", marks=pytest.mark.gpu)])
+def wide_device(request, monkeypatch, seed):
+    """With enough SMs for the keys to be split."""
+    if request.param == "gpu":
+        return "cuda"
+    monkeypatch.setattr(launcher, "current", Emulator(replace(trilith.device_info(request.param), sm_count=6), seed))
+    return "cpu"
+
+
+def exact_attention(q, k, v, valid):
+    members = []
+    for queries, keys, values, count in zip(q.double(), k.double(), v.double(), valid, strict=True):
+        keys, values = (x[:count].repeat_interleave(q.shape[2] // k.shape[2], 1).movedim(1, 0) for x in (keys, values))
+        members.append((queries.movedim(1, 0) @ keys.mT / q.shape[3] ** 0.5).softmax(-1) @ values)
+    return torch.stack(members).transpose(1, 2)
+
+
+def operands(tokens, keys, heads, key_heads, size, valid, dtype=torch.half):
+    q, (k, v) = (
+        normal(len(valid), tokens, heads, size, dtype=dtype),
+        normal(2, len(valid), keys, key_heads, size, dtype=dtype),
+    )
+    for member, count in enumerate(valid):
+        k[member, count:], v[member, count:] = torch.nan, torch.nan
+    return q, k, v
+
+
+@pytest.mark.parametrize(
+    ("tokens", "keys", "heads", "key_heads", "size", "valid", "dtype"),
+    [
+        pytest.param(2, 300, 8, 1, 256, [259], torch.bfloat16, id="parts of one step"),
+        pytest.param(3, 500, 2, 1, 128, [499, 70], torch.half, id="parts of three steps, some empty"),
+        pytest.param(70, 260, 4, 2, 72, [257], torch.half, id="whole, in two pieces"),
+        pytest.param(5, 70, 3, 3, 21, [70, 0, 1], torch.half, id="heads that the copy engine cannot read"),
+        pytest.param(5, 130, 2, 1, 40, [129], torch.float32, id="float32"),
+    ],
+)
+def test_attention_is_the_formula(wide_device, tokens, keys, heads, key_heads, size, valid, dtype):
+    q, k, v = operands(tokens, keys, heads, key_heads, size, valid, dtype)
+    result = nn.attention(*(x.to(wide_device) for x in (q, k, v)), valid=torch.tensor(valid, device=wide_device))
+    assert_near(result, exact_attention(q, k, v, valid), slack=4e-6 + torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("fresh", "valid"), [(10, 150), (10, 75), (10, 4), (50, 149), (65, 150), (150, 150)])
+def test_a_promise_of_fresh_keys_changes_no_result(wide_device, fresh, valid):
+    q, k, v = operands(2, 150, 8, 1, 128, [valid])
+    out, count = torch.empty_like(q, device=wide_device), torch.tensor(valid, device=wide_device)
+    attend(out, *(x.to(wide_device) for x in (q, k, v)), count, 128**-0.5, None, fresh)
+    assert_near(out, exact_attention(q, k, v, [valid]), slack=1e-3)
+
+
+@pytest.mark.parametrize("keys", [3, 300])
+def test_a_scale_of_zero_and_logits_of_minus_infinity_are_as_defined(wide_device, keys):
+    q, k, v = torch.ones(3, 1, 1, 16), torch.ones(3, keys, 1, 16), torch.zeros(3, keys, 1, 16)
+    k[1], k[2, 1:] = -torch.inf, -torch.inf
+    result = nn.attention(*(x.half().to(wide_device) for x in (q, k, v)), out_scale=torch.zeros((), device=wide_device))
+    assert result[1].isnan().all()
+    assert not result[::2].any()
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_90"])
+def test_a_plan_covers_every_key_and_channel_and_splits_only_for_idle_sms(architecture):
+    device = trilith.device_info(architecture)
+    for problems, rows, keys, fresh, channels, itemsize in itertools.product(
+        (1, 32), (1, 80, 400, 5000), (1, 65, 586, 10**6), (None, 1, 50), (1, 72, 129, 256), (2, 4)
+    ):
+        plan = plan_attention(problems, rows, keys, fresh, channels, itemsize, device)
+        assert plan.width + plan.extra_width >= channels
+        assert plan.parts == 1 or problems * -(-rows // plan.rows) * plan.parts <= device.sm_count
+        if plan.fresh_step:
+            assert fresh <= plan.fresh_step
+            assert 0 <= fresh + (plan.parts - 1) * plan.step - keys < plan.step
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_90", "sm_100", "sm_120"])
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+def test_the_largest_tiles_fit_in_shared_memory(architecture, dtype, monkeypatch):
+    """It needs no GPU, only more time than the other tests have."""
+    monkeypatch.setattr(launcher, "current", recorder := Recorder(architecture))
+    for size in (96, 128, 256):
+        nn.attention(*torch.empty(3, 2, 1024, 4, size, dtype=dtype))
+    for kernel in recorder.kernels:
+        assert compile_for(kernel, trilith.device_info(architecture)).shared_bytes > 0
