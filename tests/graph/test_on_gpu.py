@@ -245,11 +245,43 @@ def test_copies_reach_pinned_memory():
         assert (destination == 32 * number**2).all()
 
 
+@pytest.mark.parametrize("with_pytorch", [False, True])
+@pytest.mark.parametrize(
+    "form", [torch.Tensor.double, torch.Tensor.t, lambda x: x[0].clone()], ids=["type", "order", "broadcast"]
+)
+def test_a_copy_to_or_from_the_host_converts_in_every_run(form, with_pytorch):
+    graph, x, source = Graph(), ones(32, 64)[:, ::2], form(torch.zeros(32, 32)).pin_memory()
+    destination = torch.zeros(2, 32, 32, dtype=torch.float16).pin_memory().mT
+    graph.copy(destination, graph.copy(x, source))
+    if with_pytorch:
+        graph.task(torch.neg, ones(1))
+    for _ in range(3):
+        source.random_(100)
+        graph.run()
+        torch.cuda.synchronize()
+        assert (destination == source).all()
+
+
+def test_a_copy_to_the_host_has_ended_before_the_next_task_where_runs_are_plain_calls():
+    def slowly(x):
+        on_gpu = x.cuda()
+        torch.cuda._sleep(SPIN)
+        return on_gpu
+
+    graph, x = Graph(), torch.zeros(1)
+    task = graph.task(torch.neg, graph.copy(torch.zeros(1).pin_memory(), graph.task(slowly, x)))
+    for number in (1, 2):
+        x.fill_(number)
+        graph.run()
+        assert task.result == -number
+
+
 @pytest.mark.parametrize(
     ("add", "message"),
     [
         (lambda graph, x: graph.copy(x, torch.ones(1)), "has a tensor on cpu"),
         (lambda graph, x: graph.copy(*torch.ones(2, 1).pin_memory()), "has a tensor on cpu"),
+        (lambda graph, x: graph.copy(torch.ones(4).pin_memory()[::2], x), "has a tensor on cpu.*no gaps"),
         (lambda graph, x: graph.task(torch.mul, x, torch.tensor(2.0)), "has a tensor on cpu"),
         (lambda graph, x: graph.task(torch.ones, 1), "has a tensor on cpu"),
         (lambda graph, x: graph.task(torch.neg, graph.copy(torch.ones(1).pin_memory(), x)), "has a tensor on cpu"),

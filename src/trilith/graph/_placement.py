@@ -33,10 +33,10 @@ def check_replayable(steps: Sequence[Step], results: Sequence[Any] | None, gpu: 
         tensors = tensors_in([arguments, result])
         may_be_pinned = step.function is copy and (parts_in(arguments) or any(x.device == gpu for x in tensors))
         for tensor in tensors:
-            if tensor.device != gpu and not (may_be_pinned and tensor.is_pinned()):
+            if tensor.device != gpu and not (may_be_pinned and tensor.is_pinned() and _is_dense(tensor)):
                 raise GraphError(
                     f"task {step.name} has a tensor on {tensor.device}, but the graph runs on {gpu}; "
-                    "only Graph.copy reaches other memory, which must be pinned"
+                    "only Graph.copy reaches other memory, which must be pinned and have no gaps or repeats"
                 )
         for leaf in tree_leaves(result):
             if not isinstance(leaf, (torch.Tensor, *_CONSTANTS)):
@@ -44,6 +44,11 @@ def check_replayable(steps: Sequence[Step], results: Sequence[Any] | None, gpu: 
                     f"task {step.name} returns a {type(leaf).__name__}, but a replay can only refresh tensors, "
                     "alone or in tuples, lists and dictionaries"
                 )
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Only such a tensor's strides does `empty_like` keep."""
+    return torch.empty_like(tensor, device="meta").stride() == tensor.stride()
 
 
 def _held_by(step: Step) -> list[torch.Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
@@ -19,7 +20,12 @@ def copy(destination: Tensor, source: Tensor) -> Tensor:
     """PyTorch's copy does not notice every overlap."""
     target, given = as_writable("destination", destination), as_input("source", source)
     check_apart([Output("destination", target, target.shape)], {}, may_replace={"source": given})
-    return target.copy_(given, non_blocking=target.is_cuda or given.is_cuda)
+    if target.is_cuda == given.is_cuda or not torch.cuda.is_current_stream_capturing():
+        return target.copy_(given)
+    # PyTorch may convert or broadcast on the host, which a replay would not repeat. So only bytes cross over.
+    host, gpu = (given, target.device) if target.is_cuda else (target, given.device)
+    staged = torch.empty_like(host, device=gpu).copy_(given, non_blocking=True)
+    return target.copy_(staged, non_blocking=True)
 
 
 @writes("destination")
