@@ -4,6 +4,7 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from support.graphs import as_graph, assert_runs_give_eager_bits, call_eagerly, fill_randomly, random_calls
@@ -286,6 +287,9 @@ def test_a_copy_to_the_host_has_ended_before_the_next_task_where_runs_are_plain_
         (lambda graph, x: graph.task(torch.ones, 1), "has a tensor on cpu"),
         (lambda graph, x: graph.task(torch.neg, graph.copy(torch.ones(1).pin_memory(), x)), "has a tensor on cpu"),
         (lambda graph, x: graph.task(torch.distributions.Normal, x, x, validate_args=False), "returns a Normal"),
+        (lambda graph, x: graph.task(torch.Tensor.to_sparse, x), "returns a sparse or nested tensor"),
+        (lambda graph, x: graph.task(np.copyto, np.ones(1), np.zeros(1)), "is given a ndarray"),
+        (lambda graph, x: graph.task(next, iter(range(9))), "returned other tensors or constants"),
         (lambda graph, x: graph.task(lambda sizes: x.repeat(sizes.pop()), [1, 2]), "returned other tensors"),
     ],
 )

@@ -183,6 +183,19 @@ def test_results_of_every_form(quick_device):
     assert task.result["views"][0].data_ptr() == x.data_ptr()
 
 
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
+def test_results_on_the_cpu_may_be_sparse_or_nested_and_keep_their_types():
+    graph, x = Graph(), torch.eye(2)
+    sparse, size = graph.task(x.to_sparse_csr), graph.task(x.size)
+    nested = graph.task(torch.nested.nested_tensor, [x[0], x[1, :1]])
+    graph.run()
+    x.fill_(3)
+    graph.run()
+    assert torch.equal(sparse.result.to_dense(), x)
+    assert [row.tolist() for row in nested.result.unbind()] == [[3, 3], [3]]
+    assert type(size.result) is torch.Size
+
+
 def test_a_result_never_overwrites_memory_that_a_function_only_returned():
     graph, buffers = Graph(), [torch.zeros(1), torch.ones(1)]
     task = graph.task(next, iter(buffers))

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from trilith._runtime.errors import GraphError
 from trilith.graph._nodes import parts_in
 from trilith.graph._routines import copy
-from trilith.graph._steps import Step, gather, tensors_in
+from trilith.graph._steps import Step, gather, is_strided, tensors_in
 
 _CONSTANTS = (type(None), int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
@@ -33,21 +33,32 @@ def check_replayable(steps: Sequence[Step], results: Sequence[Any] | None, gpu: 
         tensors = tensors_in([arguments, result])
         may_be_pinned = step.function is copy and (parts_in(arguments) or any(x.device == gpu for x in tensors))
         for tensor in tensors:
-            if tensor.device != gpu and not (may_be_pinned and tensor.is_pinned() and _is_dense(tensor)):
+            if tensor.device != gpu and not (may_be_pinned and tensor.is_pinned() and _is_packed(tensor)):
                 raise GraphError(
                     f"task {step.name} has a tensor on {tensor.device}, but the graph runs on {gpu}; "
                     "only Graph.copy reaches other memory, which must be pinned and have no gaps or repeats"
                 )
-        for leaf in tree_leaves(result):
-            if not isinstance(leaf, (torch.Tensor, *_CONSTANTS)):
-                raise GraphError(
-                    f"task {step.name} returns a {type(leaf).__name__}, but a replay can only refresh tensors, "
-                    "alone or in tuples, lists and dictionaries"
-                )
+        _check_kinds(step, arguments, result)
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    """Only such a tensor's strides does `empty_like` keep."""
+def _check_kinds(step: Step, arguments: Any, result: Any) -> None:
+    for leaf in tree_leaves(arguments):
+        if hasattr(leaf, "__dlpack__") and not isinstance(leaf, torch.Tensor):
+            raise GraphError(
+                f"task {step.name} is given a {type(leaf).__name__}, but a replay repeats no other library's work; "
+                "pass a tensor on the GPU"
+            )
+    for leaf in tree_leaves(result):
+        if not (is_strided(leaf) or isinstance(leaf, _CONSTANTS)):
+            kind = "sparse or nested tensor" if isinstance(leaf, torch.Tensor) else type(leaf).__name__
+            raise GraphError(
+                f"task {step.name} returns a {kind}, but a replay can only refresh dense tensors, "
+                "alone or in tuples, lists and dictionaries"
+            )
+
+
+def _is_packed(tensor: torch.Tensor) -> bool:
+    """Without gaps or repeats, in any order of axes. `empty_like` keeps just those strides."""
     return torch.empty_like(tensor, device="meta").stride() == tensor.stride()
 
 

@@ -1,22 +1,24 @@
 """A result keeps its memory from run to run, also where a run was made of plain calls."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from trilith._runtime.errors import GraphError
-from trilith.graph._steps import Step, tensors_in
+from trilith.graph._steps import Step, is_strided, tensors_in
 
 
 def fill_captured(steps: Sequence[Step], captured: Sequence[Any], warm: Sequence[Any]) -> None:
     """Give the tensors that replays will write the values that the warm-up computed."""
-    for step, rooms, values in zip(steps, map(tensors_in, captured), map(tensors_in, warm), strict=True):
-        if list(map(_kind_of, rooms)) != list(map(_kind_of, values)):
-            raise GraphError(f"task {step.name} returned other tensors when called again, but a replay needs the same")
-        for room, value in zip(rooms, values, strict=True):
+    for step, rooms, values in zip(steps, map(tree_leaves, captured), map(tree_leaves, warm), strict=True):
+        if list(map(_frozen_part_of, rooms)) != list(map(_frozen_part_of, values)):
+            raise GraphError(
+                f"task {step.name} returned other tensors or constants when called again, but a replay needs the same"
+            )
+        for room, value in zip(tensors_in(rooms), tensors_in(values), strict=True):
             if _storage_of(room) != _storage_of(value):
                 _overwrite(room, value)
 
@@ -32,23 +34,24 @@ class LastingResults:
         given = set(map(_storage_of, arguments))
         stored = []
         for place, result in enumerate(results):
-            leaves, tree = tree_flatten(result)
+            leaves, tree = tree_flatten(result, is_leaf=lambda value: isinstance(value, torch.Size))
             for index, leaf in enumerate(leaves):
-                if isinstance(leaf, Tensor) and _storage_of(leaf) not in given:
+                if is_strided(leaf) and _storage_of(leaf) not in given:
                     leaves[index] = self._store((place, index), leaf)
             stored.append(tree_unflatten(leaves, tree))
         return stored
 
     def _store(self, key: tuple[int, int], value: Tensor) -> Tensor:
-        if key in self._rooms and _kind_of(self._rooms[key]) == _kind_of(value):
+        if key in self._rooms and _frozen_part_of(self._rooms[key]) == _frozen_part_of(value):
             _overwrite(self._rooms[key], value)
         else:
             self._rooms[key] = value.detach().clone()  # the function may have returned memory that the caller owns
         return self._rooms[key]
 
 
-def _kind_of(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device, tensor.layout
+def _frozen_part_of(leaf: Any) -> Hashable:
+    """What cannot change from run to run. A constant is taken as text, since NaN does not equal itself."""
+    return (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else repr(leaf)
 
 
 def _storage_of(tensor: Tensor) -> int:
@@ -57,7 +60,7 @@ def _storage_of(tensor: Tensor) -> int:
 
 @torch.inference_mode()  # which may write to every kind of tensor
 def _overwrite(room: Tensor, value: Tensor) -> None:
-    if room.layout is torch.strided and 0 in room.stride():  # an expanded tensor cannot be written whole
+    if 0 in room.stride():  # an expanded tensor cannot be written whole
         distinct = tuple(slice(1 if stride == 0 else None) for stride in room.stride())
         room, value = room[distinct], value[distinct]
     room.copy_(value)

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -56,6 +56,11 @@ class Step(NamedTuple):
 def tensors_in(tree: Any) -> list[Tensor]:
     """Also those inside lists, tuples and dictionaries."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def is_strided(value: Any) -> TypeGuard[Tensor]:
+    """Whether it is a tensor that is neither sparse nor nested, so that new values fit into the same memory."""
+    return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
 
 
 def call_in_order(steps: Sequence[Step]) -> list[Any]:
