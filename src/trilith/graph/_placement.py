@@ -19,7 +19,7 @@ _CONSTANTS = (type(None), int, float, complex, str, bytes, torch.dtype, torch.de
 def gpu_of(steps: Sequence[Step], results: Sequence[Any] | None) -> torch.device | None:
     """That of the arguments. If those hold no tensor, that of a tensor which a function holds or has returned."""
     tensors = tensors_in([step.arguments(None) for step in steps])
-    tensors = tensors or tensors_in([results, *map(_held_by, steps)])
+    tensors = tensors or tensors_in([results, *map(held_by, steps)])
     return next((tensor.device for tensor in tensors if tensor.is_cuda), None)
 
 
@@ -41,6 +41,18 @@ def check_replayable(steps: Sequence[Step], results: Sequence[Any] | None, gpu: 
         _check_kinds(step, arguments, result)
 
 
+def held_by(step: Step) -> list[torch.Tensor]:
+    """A method's object, a module's weights, and the variables that a function takes from around it."""
+    held = [step.function, getattr(step.function, "__self__", None), *step.args, *step.kwargs.values()]
+    if inspect.isfunction(step.function):
+        with contextlib.suppress(ValueError):  # a variable that is not yet assigned
+            variables = inspect.getclosurevars(step.function)
+            held += [*variables.nonlocals.values(), *variables.globals.values()]
+    modules = [value for value in held if isinstance(value, torch.nn.Module)]
+    weights = [weight for module in modules for weight in (*module.parameters(), *module.buffers())]
+    return [value for value in held if isinstance(value, torch.Tensor)] + weights
+
+
 def _check_kinds(step: Step, arguments: Any, result: Any) -> None:
     for leaf in tree_leaves(arguments):
         if hasattr(leaf, "__dlpack__") and not isinstance(leaf, torch.Tensor):
@@ -60,14 +72,3 @@ def _check_kinds(step: Step, arguments: Any, result: Any) -> None:
 def _is_packed(tensor: torch.Tensor) -> bool:
     """Without gaps or repeats, in any order of axes. `empty_like` keeps just those strides."""
     return torch.empty_like(tensor, device="meta").stride() == tensor.stride()
-
-
-def _held_by(step: Step) -> list[torch.Tensor]:
-    """A method's object, a module's weights, and the variables that a function takes from around it."""
-    held = [step.function, getattr(step.function, "__self__", None), *step.args, *step.kwargs.values()]
-    if inspect.isfunction(step.function):
-        with contextlib.suppress(ValueError):  # a variable that is not yet assigned
-            variables = inspect.getclosurevars(step.function)
-            held += [*variables.nonlocals.values(), *variables.globals.values()]
-    weights = [weight for value in held if isinstance(value, torch.nn.Module) for weight in value.parameters()]
-    return [value for value in held if isinstance(value, torch.Tensor)] + weights

@@ -16,7 +16,7 @@ from torch.cuda import CUDAGraph
 from trilith._runtime import launcher
 from trilith._runtime.errors import GraphError
 from trilith.graph._nodes import Node, Structure
-from trilith.graph._placement import check_replayable, gpu_of
+from trilith.graph._placement import check_replayable, gpu_of, held_by
 from trilith.graph._policies import StreamPolicy
 from trilith.graph._races import check_for_races
 from trilith.graph._results import LastingResults, fill_captured
@@ -39,9 +39,8 @@ class Program:
         self._steps = steps_of(structure)
         self._schedule = schedule_of([step.predecessors for step in self._steps], policy)
         self._lasting = LastingResults()
-        # A replay uses these tensors' addresses, whatever becomes of the lists that they came in.
         self._arguments = tensors_in([step.arguments(None) for step in self._steps])
-        self._captured_results: list[Tensor] = []
+        self._addressed: list[Tensor] = []
 
     @classmethod
     def by_running(cls, structure: Structure, policy: StreamPolicy) -> "Program":
@@ -93,7 +92,9 @@ class Program:
         from trilith.graph._capture import capture  # it imports the CUDA driver
 
         self.captured, results = capture(self._steps, self._schedule, gpu, is_warm)
-        self._captured_results = tensors_in(results)
+        # A replay uses these addresses, even if a list is emptied or a tensor's `.data` is replaced.
+        used = tensors_in([self._arguments, results, *map(held_by, self._steps)])
+        self._addressed = [tensor.detach() for tensor in used]
         self._publish(results)
         return self.captured, results
 
