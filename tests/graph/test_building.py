@@ -36,6 +36,29 @@ def test_a_task_or_a_part_of_one_as_an_argument_adds_the_edge_wherever_it_stands
     assert last.result.tolist() == [[2, 2]] * 3 + [[3, 3]]
 
 
+@pytest.mark.parametrize(
+    "key", [[0, 1], range(2), True, ((0, 1), 0), np.arange(2), torch.tensor(0), slice(torch.tensor(1))], ids=repr
+)
+def test_a_part_of_a_tensor_is_a_view_whose_key_cannot_change(key):
+    graph = Graph()
+    made = graph.task(torch.zeros, 2, 2)
+    graph.fill(made[None, ..., np.int64(1)][:, 1:], 5)
+    graph.run()
+    assert made.result.tolist() == [[0, 0], [0, 5]]
+    graph.fill(made[key], 1).named("lost")
+    with pytest.raises(GraphError, match=r"'lost' failed: .*integers and slices are needed"):
+        graph.run()
+
+
+@pytest.mark.parametrize("late", [0, 2])
+def test_a_task_that_is_put_into_a_list_after_that_was_passed_is_refused(late):
+    graph, pieces = Graph(), []
+    graph.task(torch.ones, 1), graph.task(torch.cat, pieces), graph.task(torch.ones, 1)
+    pieces.append(graph.tasks[late])
+    with pytest.raises(GraphError, match=f"'cat#1' has no edge from 'ones#{late}'"):
+        graph.run()
+
+
 def test_a_function_gets_the_caller_s_own_list_and_a_keyword_named_function():
     graph, log = Graph(), []
     graph.task(lambda into, function: into.append(function), log, function=1)

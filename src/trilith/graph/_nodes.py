@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter, itemgetter
+from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
+from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trilith._runtime.errors import ArgumentTypeError
+from trilith._runtime.errors import ArgumentError, ArgumentTypeError
+from trilith._runtime.operands import is_integer
 
 if TYPE_CHECKING:
     from trilith.graph._program import Program
@@ -57,7 +60,7 @@ class Part:
 
     def __getitem__(self, key: Any) -> "Part":
         """An item of a tuple or dictionary, or a slice of a tensor."""
-        return Part(self._node, (*self._getters, itemgetter(key)))
+        return Part(self._node, (*self._getters, partial(_item, key)))
 
     @property
     def mT(self) -> "Part":
@@ -88,3 +91,16 @@ def replace_parts(
         return tree_map_only(Part, convert, argument) if parts_in(argument) else argument
 
     return tuple(map(replaced, args)), {name: replaced(argument) for name, argument in kwargs.items()}
+
+
+def _item(key: Any, result: Any) -> Any:
+    """Other keys give a copy of a tensor: a write to it would be lost, and a race on it missed."""
+    if isinstance(result, Tensor) and not all(map(_gives_a_view, key if isinstance(key, tuple) else (key,))):
+        raise ArgumentError(f"a part of a result has the key {key!r}, but integers and slices are needed")
+    return result[key]
+
+
+def _gives_a_view(index: Any) -> bool:
+    if isinstance(index, slice):
+        return all(map(_gives_a_view, (index.start, index.stop, index.step)))
+    return index is None or index is ... or is_integer(index)

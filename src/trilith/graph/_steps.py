@@ -95,10 +95,20 @@ def _write_out(
             parts = tuple(map(Part, node.work.nodes))
             steps.append(Step((*path, node), gather, parts, {}, tuple(inner.values()) or predecessors, inner))
         else:
-            passed = {part._node: places[part._node] for part in parts_in((node.args, node.kwargs))}
+            passed = {earlier: places[earlier] for earlier in _passed_to(node, path)}
             steps.append(Step((*path, node), node.work, node.args, node.kwargs, predecessors, passed))
         places[node] = len(steps) - 1
     return places
+
+
+def _passed_to(node: Node, path: tuple[Node, ...]) -> Iterator[Node]:
+    for part in parts_in((node.args, node.kwargs)):
+        if part._node not in node.predecessors:
+            raise GraphError(
+                f"task {_name_of((*path, node))} has no edge from {part._node.name!r}, which was put among its "
+                "arguments afterwards; fill a list before it is passed"
+            )
+        yield part._node
 
 
 def _sorted(structure: Structure, path: tuple[Node, ...]) -> Iterator[Node]:
