@@ -24,6 +24,7 @@ def matrices(quick_device):
         (lambda graph, a, c: graph.task(blas.geam, c, a, out=c), "writes out"),
         (lambda graph, a, c: graph.task(blas.gemm, a, a, alpha=c[3, 3]), "reads alpha"),
         (lambda graph, a, c: graph.task(blas.gemm_batched, [a, a], [a, c]), "reads b_list"),
+        (lambda graph, a, c: graph.task(blas.gemm_batched, [a], type("Tiles", (list,), {})([c])), "reads b_list"),
         (lambda graph, a, c: graph.task(partial(blas.syrk, c, upper=True)), "reads a"),
         (lambda graph, a, c: graph.task(trilith.cholesky_ex, a, out=(a + 0, c.view(torch.int32)[0, 0])), "writes out"),
         (lambda graph, a, c: graph.task(nn.add_, c, a), "writes residual"),
@@ -50,6 +51,14 @@ def test_a_race_on_a_result_is_found(matrices, make):
     graph.task(blas.gemm, made.mT, a).named("reader")
     graph.fill(made[3], 0).named("writer")
     with pytest.raises(GraphError, match="'reader' reads a and task 'writer' writes destination"):
+        graph.run()
+
+
+def test_a_race_on_a_result_that_is_another_library_s_array():
+    graph = Graph()
+    made = graph.task(torch.ones(2, 2).numpy)
+    graph.fill(made, 0), graph.fill(made[1], 1)
+    with pytest.raises(GraphError, match="'fill#1' writes destination and task 'fill#2' writes"):
         graph.run()
 
 

@@ -6,11 +6,13 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from trilith._runtime.errors import GraphError
 from trilith._runtime.layouts import overlapping_pairs
+from trilith._runtime.operands import as_input
 from trilith.graph._routines import access_of
-from trilith.graph._steps import Step, tensors_in
+from trilith.graph._steps import Step
 
 
 @dataclass
@@ -73,6 +75,6 @@ def _operands(step: Step, results: Sequence[Any] | None) -> Iterator[tuple[str, 
     if access := access_of(step.function):
         args, kwargs = step.arguments(results)
         for name, argument in access.signature.bind(*args, **kwargs).arguments.items():
-            for tensor in tensors_in(argument):
+            for tensor in (as_input(name, leaf) for leaf in tree_leaves(argument) if hasattr(leaf, "__dlpack__")):
                 if tensor.numel() and tensor.data_ptr() and not tensor.is_meta:  # a DTensor's address is 0
                     yield name, tensor, name in access.written

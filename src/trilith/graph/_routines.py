@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_is_leaf, tree_map
 
 from trilith._runtime.access import ACCESS, Access, writes
 from trilith._runtime.errors import ArgumentError, ArgumentTypeError
@@ -52,6 +52,8 @@ def with_tensors(
     except TypeError as error:
         raise ArgumentTypeError(f"{function.__name__}: {error}") from None
     for name, argument in bound.arguments.items():
+        if isinstance(argument, (list, tuple)) and tree_is_leaf(argument):  # a subclass would hide its arrays
+            argument = tuple(argument)
         bound.arguments[name] = tree_map(partial(_as_tensor, name, name in access.written), argument)
     return bound.args, bound.kwargs
 
