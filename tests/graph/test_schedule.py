@@ -1,3 +1,4 @@
+import contextlib
 import random
 from collections import Counter
 
@@ -54,7 +55,16 @@ def test_the_waits_keep_every_edge_and_none_can_be_spared(policy):
                 assert not keeps_every_edge([*waits[:task], set(awaited) - {spared}, *waits[task + 1 :]])
 
 
-@pytest.mark.parametrize("answer", [None, [0, 0], [-1], [0.5]])
+def test_a_policy_cannot_change_the_edges():
+    def consuming(predecessors):
+        with contextlib.suppress(TypeError):
+            predecessors[3] = ()
+        return [0, 0, 1, 0]
+
+    assert schedule_of(list(DIAMOND), consuming) == schedule_of(DIAMOND, parallel(4))
+
+
+@pytest.mark.parametrize("answer", [None, [0, 0], [-1], [0.5], {0: 1}, {0}])
 def test_a_policy_s_bad_answer_is_refused_before_anything_runs(answer):
     graph, log = Graph(lambda _: answer), []
     graph.task(log.append, 1)

@@ -1,6 +1,6 @@
 """From a policy's streams to the fewest waits that keep every edge."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from trilith._runtime.errors import ArgumentError
@@ -21,7 +21,7 @@ class Schedule(NamedTuple):
 
 def schedule_of(predecessors: Sequence[Sequence[int]], policy: StreamPolicy) -> Schedule:
     """A step waits for no predecessor that its own stream, or another of its waits, already puts before it."""
-    streams = _numbered(policy(predecessors), len(predecessors))
+    streams = _numbered(policy(tuple(map(tuple, predecessors))), len(predecessors))
     last_on: dict[int, int] = {}
     ended_with: list[int] = []  # for each step, a bit for itself and for each that is sure to have ended before
 
@@ -43,7 +43,7 @@ def schedule_of(predecessors: Sequence[Sequence[int]], policy: StreamPolicy) -> 
 
 
 def _numbered(chosen: Sequence[int], steps: int) -> list[int]:
-    if not isinstance(chosen, Iterable) or len(chosen := list(chosen)) != steps:
+    if not isinstance(chosen, Iterable) or isinstance(chosen, (Mapping, Set)) or len(chosen := list(chosen)) != steps:
         raise ArgumentError(f"the policy returned {chosen!r}, but a stream for each of {steps} tasks is needed")
     numbers: dict[int, int] = {}
     return [numbers.setdefault(as_count("a stream from the policy", each, least=0), len(numbers)) for each in chosen]
