@@ -38,6 +38,13 @@ def test_a_name_stays_text(name):
     assert [text.text for text in drawn(graph, "text")] == name.splitlines() * 2
 
 
+@pytest.mark.parametrize("character", ["\0", "\x1b", "\udcff", "\uffff"], ids=ascii)
+def test_a_character_that_a_picture_cannot_hold_is_left_blank(character):
+    graph = Graph()
+    graph.task(print).named(f"a{character}b")
+    assert [text.text for text in drawn(graph, "text")] == ["a b"]
+
+
 def test_without_graphviz_a_notebook_is_told_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     with pytest.warns(UserWarning, match="needs pygraphviz"):

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from trilith.graph._nodes import Node, Structure
 
-# Graphviz reads escapes and HTML entities in a label, and ends it at a NUL.
-_ESCAPES = dict.fromkeys(range(32), " ") | str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n"})
+_NOT_IN_XML = (*range(32), *range(0xD800, 0xE000), 0xFFFE, 0xFFFF)
+# Graphviz reads escapes and HTML entities in a label.
+_ESCAPES = dict.fromkeys(_NOT_IN_XML, " ") | str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n"})
 
 
 def dot_of(structure: Structure) -> str:
