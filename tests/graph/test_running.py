@@ -118,6 +118,12 @@ def test_copies_and_fills(graph, quick_device):
         assert wide.tolist() == [[[7, number, number]] * 2] * 2
 
 
+def test_a_fill_with_several_values_is_refused(graph, quick_device):
+    graph.fill(*torch.zeros(2, 3, device=quick_device))
+    with pytest.raises(GraphError, match=r"value has shape \(3,\), but a number or one entry"):
+        graph.run()
+
+
 def test_a_copy_onto_its_own_source_is_refused(graph, quick_device):
     a = torch.zeros(4, 4, device=quick_device)
     graph.copy(a[1:, :2], a[:3, :2])

@@ -31,9 +31,11 @@ def copy(destination: Tensor, source: Tensor) -> Tensor:
 @writes("destination")
 def fill(destination: Tensor, value: complex | Tensor) -> Tensor:
     """A tensor as the value has one entry."""
-    if isinstance(value, Tensor):
-        return copy(destination, value.view(()))
-    return as_writable("destination", destination).fill_(value)
+    if not isinstance(value, Tensor):
+        return as_writable("destination", destination).fill_(value)
+    if value.numel() != 1:
+        raise ArgumentError(f"value has shape {tuple(value.shape)}, but a number or one entry is needed")
+    return copy(destination, value.view(()))
 
 
 def access_of(function: Callable[..., Any]) -> Access | None:
