@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import threading
 import time
 import weakref
@@ -108,6 +109,7 @@ def test_every_stream_is_the_graph_s_own_even_past_pytorch_s_32():
         graph.run()
         return set(seen[50:])
 
+    gc.collect()  # or an earlier test's graph might return its streams meanwhile
     first, second = Graph(50), Graph(50)
     taken = streams_of(first)
     assert len(taken | streams_of(second) | {torch.cuda.Stream().cuda_stream for _ in range(32)}) == 132
