@@ -11,10 +11,11 @@ import trilith
 from trilith import blas
 
 
-def tiled_cholesky(a: Tensor, side: int) -> trilith.Graph:
-    """The graph that overwrites the lower triangle of `a` with its factor."""
+def tiled_cholesky(a: Tensor, side: int) -> tuple[trilith.Graph, Tensor]:
+    """The graph that overwrites the lower triangle of `a` with its factor, and each diagonal tile's `info`."""
     graph = trilith.Graph()
     tiles = [row.split(side, dim=1) for row in a.split(side)]
+    infos = a.new_zeros(len(tiles), dtype=torch.int32)
     last_writers: dict[tuple[int, int], trilith.Task] = {}
 
     def order(task: trilith.Task, written: tuple[int, int], *read: tuple[int, int]) -> None:
@@ -23,7 +24,7 @@ def tiled_cholesky(a: Tensor, side: int) -> trilith.Graph:
         last_writers[written] = task
 
     for k, row in enumerate(tiles):
-        pivot, info = row[k], a.new_empty((), dtype=torch.int32)
+        pivot, info = row[k], infos[k]
         order(graph.task(trilith.cholesky_ex, pivot, out=(pivot, info)), (k, k))
         for i in range(k + 1, len(tiles)):
             below = tiles[i][k]
@@ -32,7 +33,7 @@ def tiled_cholesky(a: Tensor, side: int) -> trilith.Graph:
             for j in range(k + 1, i):
                 update = graph.task(blas.gemm, below, tiles[j][k].mT, tiles[i][j], alpha=-1, beta=1)
                 order(update, (i, j), (i, k), (j, k))
-    return graph
+    return graph, infos
 
 
 def main() -> None:
@@ -44,7 +45,7 @@ def main() -> None:
     exact = torch.linalg.cholesky(given.double())
 
     work = torch.empty_like(given)
-    factoring = tiled_cholesky(work, side)
+    factoring, infos = tiled_cholesky(work, side)
     graph = trilith.Graph()
     graph.copy(work, given).precede(graph.task(factoring))  # so that every run starts from the same matrix
 
@@ -53,6 +54,7 @@ def main() -> None:
     for streams in (1, 8):
         graph.streams = streams
         print_row(f"graph, streams={streams}", timed(graph.run)[0], relative_error(work.tril(), exact))
+    assert not infos.any(), "the matrix is not positive definite"  # a graph cannot wait in order to raise
     milliseconds, factor = timed(lambda: trilith.cholesky(given))
     print_row("trilith.cholesky", milliseconds, relative_error(factor, exact))
 
