@@ -45,7 +45,7 @@ def drive(policy: pi05.Policy) -> list[dict[str, Any]]:
         seconds.append(time.perf_counter() - start)
         for action in actions[:ACTIONS_TAKEN]:
             arm.act(action)
-    print(f"{policy.metadata['dtype']:5}{statistics.median(seconds) * 1e3:8.1f} ms for {len(actions)} actions")
+    print(f"{policy.dtype:5}{statistics.median(seconds) * 1e3:8.1f} ms for {len(actions)} actions")
     return seen
 
 

@@ -20,6 +20,13 @@ print('trilith.pi05' in sys.modules, trilith.pi05.Policy.__name__, {extras} & sy
     assert output_of(start_python("-c", program)) == "False Policy set()\n"
 
 
+def test_the_public_members_are_those_that_are_documented():
+    members = "load from_state_dict infer sample warm_up calibrate save_calibration chunk dtype device"
+    assert {name for name in vars(Policy) if not name.startswith("_")} == set(members.split())
+    with pytest.raises(TypeError, match=r"Policy\.load"):
+        Policy("lerobot/pi05_base", dtype="fp8")
+
+
 def test_infer_repeats_with_the_same_noise_or_seed_and_leaves_the_observation_alone(
     lerobot_folder, quick_device, noise
 ):

@@ -7,10 +7,14 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
+import torch
+
+from trilith._runtime.device import gpu_index
 from trilith._runtime.errors import ArgumentError
 from trilith.pi05._layout import MAX_CHUNK, MAX_STEPS, MAX_VIEWS
 from trilith.pi05._robots import ROBOTS
 
+Device = torch.device | str | int | None
 PathName = str | os.PathLike[str]
 Value = TypeVar("Value")
 
@@ -45,6 +49,17 @@ class Options:
 def chosen(choice: Value | None, default: Value) -> Value:
     """The caller's choice, if there is one."""
     return default if choice is None else choice
+
+
+def device_for(dtype: str, device: Device, calibration: PathName | None) -> torch.device:
+    """Also checks that the type suits the device and the calibration."""
+    on_cpu = not torch.cuda.is_available() if device is None else str(device).partition(":")[0] == "cpu"
+    dtypes = ("bf16", "fp16", "fp8", "fp32") if on_cpu else ("bf16", "fp16", "fp8")
+    if dtype not in dtypes:
+        raise ArgumentError(f"dtype is {dtype!r}, but one of {', '.join(map(repr, dtypes))} is needed")
+    if calibration is not None and dtype != "fp8":
+        raise ArgumentError(f"calibration is given and dtype is {dtype!r}, but only 'fp8' has a calibration")
+    return torch.device("cpu") if on_cpu else torch.device("cuda", gpu_index(device))
 
 
 def is_whole(value: Any, least: int, most: float = math.inf) -> bool:

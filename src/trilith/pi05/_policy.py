@@ -3,70 +3,56 @@
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, Never, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trilith._runtime.device import gpu_index
 from trilith._runtime.errors import ArgumentError, ArgumentTypeError
-from trilith.pi05._calibration import Calibration, fingerprint, read_calibration, write_calibration
+from trilith.pi05._calibrator import Calibrator
 from trilith.pi05._checkpoint import describe
-from trilith.pi05._errors import NonFiniteActionsError, warn
+from trilith.pi05._checkpoint.description import Description
+from trilith.pi05._errors import NonFiniteActionsError
 from trilith.pi05._files import checkpoint_folder, read_tensors, weights_file
 from trilith.pi05._layout import ACTION_WIDTH, MAX_VIEWS, STEPS
 from trilith.pi05._network import Network
-from trilith.pi05._options import Options, PathName, chosen
+from trilith.pi05._options import Device, Options, PathName, chosen, device_for
 from trilith.pi05._prompt import MAX_TOKENS, check_vocabulary
 from trilith.pi05._robots import Observation
 from trilith.pi05._tensors import Inputs, Limits
 from trilith.pi05._translator import Translator
 from trilith.pi05._weights import read_weights
 
-Device = torch.device | str | int | None
-
 
 class Policy:
     """pi0.5, made by `load` or `from_state_dict`. Threads may share one: their calls take turns."""
 
-    def __init__(
+    def __init__(self, *args: Never, **kwargs: Never) -> None:
+        raise ArgumentTypeError("a Policy is made by Policy.load or Policy.from_state_dict")
+
+    def _build(
         self,
         state_dict: Mapping[str, Tensor],
-        translator: Translator | None,
-        *,
-        chunk: int,
-        steps: int,
-        round_frequencies: bool,
+        description: Description,
         dtype: str,
         device: torch.device,
         calibration: PathName | None,
-    ) -> None:
-        weights = read_weights(state_dict)
+    ) -> Self:
+        weights, (chunk, steps, round_frequencies, translator) = read_weights(state_dict), description
         vocabulary = len(weights.prefix.embedding)
         if translator:
             check_vocabulary(translator.tokenizer, vocabulary)
-        self._dtype = dtype
-        self._device = device
-        self._translator = translator
+        self._dtype, self._device, self._translator = dtype, device, translator
         self._limits = Limits(chunk, vocabulary, translator.wording.max_tokens if translator else MAX_TOKENS)
         self._lock = threading.Lock()
-        self._conditions = {
-            "weights": fingerprint(weights) if dtype == "fp8" else "",
-            "chunk": str(chunk),
-            "steps": str(steps),
-            "round_frequencies": str(round_frequencies),
-            **(translator.conditions() if translator else {}),
-        }
-        self._calibration: Calibration | None = None
-        if calibration is not None:
-            self._calibration = read_calibration(Path(calibration).expanduser(), self._conditions)
+        self._calibrator = Calibrator(weights, description, calibration) if dtype == "fp8" else None
         self._network = Network(
             weights, chunk=chunk, steps=steps, dtype=dtype, device=device, round_frequencies=round_frequencies
         )
-        if self._calibration:
-            self._network.calibration = self._calibration.scales
+        if self._calibrator:
+            self._calibrator.restore(self._network)
+        return self
 
     @classmethod
     def load(
@@ -133,11 +119,11 @@ class Policy:
             image_padding=image_padding,
             round_frequencies=round_frequencies,
         )
-        target = _device_for(dtype, device, calibration)
+        target = device_for(dtype, device, calibration)
         folder = checkpoint_folder(folder_or_hub_name)
         description = describe(folder, options)
         state_dict, _ = read_tensors(weights_file(folder_or_hub_name, folder))
-        return cls(state_dict, **description._asdict(), dtype=dtype, device=target, calibration=calibration)
+        return cls.__new__(cls)._build(state_dict, description, dtype, target, calibration)
 
     @classmethod
     def from_state_dict(
@@ -157,16 +143,8 @@ class Policy:
             raise ArgumentError("chunk is None, but a number is needed: the weights do not say it")
         if not isinstance(weights, Mapping):
             raise ArgumentTypeError(f"weights is a {type(weights).__name__}, but a state dict is needed")
-        return cls(
-            weights,
-            translator=None,
-            chunk=chunk,
-            steps=chosen(steps, STEPS),
-            round_frequencies=bool(round_frequencies),
-            dtype=dtype,
-            device=_device_for(dtype, device, calibration),
-            calibration=calibration,
-        )
+        description = Description(chunk, chosen(steps, STEPS), bool(round_frequencies), translator=None)
+        return cls.__new__(cls)._build(weights, description, dtype, device_for(dtype, device, calibration), calibration)
 
     @property
     def chunk(self) -> int:
@@ -179,9 +157,9 @@ class Policy:
         return self._device
 
     @property
-    def metadata(self) -> dict[str, Any]:
-        """What the server tells a client on connecting."""
-        return {"model": "pi05", "chunk": self.chunk, "dtype": self._dtype}
+    def dtype(self) -> str:
+        """The type that it runs in, as `load` takes it."""
+        return self._dtype
 
     def infer(self, observation: Observation, *, noise: Any = None) -> dict[str, Any]:
         """The next actions for a robot.
@@ -226,9 +204,7 @@ class Policy:
         """Compile and capture for every prompt length and number of views, so that no later call waits for that."""
         with self._lock:
             counts = self._translator.view_counts() if self._translator else set(range(1, MAX_VIEWS + 1))
-            if self._dtype == "fp8":
-                counts = self._calibrated_among(counts)
-            for views in counts:
+            for views in self._calibrator.covered(counts) if self._calibrator else counts:
                 for tokens in range(self._limits.max_tokens, 0, -1):
                     self._network.prepare(views, tokens)
 
@@ -236,28 +212,23 @@ class Policy:
         """Measure FP8's scales on real observations, or on arguments of `sample`. Other types need none."""
         if isinstance(samples, Mapping):
             raise ArgumentTypeError("samples is one mapping, but a list of observations is needed")
-        if self._dtype != "fp8":
+        if self._calibrator is None:
             return
         given = list(samples)  # outside the lock: they may come from a robot that this policy drives
         if not given:
             raise ArgumentError("samples is empty, but at least one is needed")
         with self._lock:
-            inputs = list(self._inputs_of(given))
-            if all((images == images[:, :1, :1]).all() for images, _, _ in inputs):
-                warn("the samples' images are blank, and scales from such inputs make the policy worse")
-            self._network.calibrate(inputs)
-            assert self._network.calibration is not None
-            self._calibration = Calibration(self._network.calibration, {len(images) for images, _, _ in inputs})
+            self._calibrator.measure(self._network, list(self._inputs_of(given)))
 
     def save_calibration(self, path: PathName) -> None:
         """Write FP8's scales, for the `calibration` of a policy with the same weights and options."""
-        if self._dtype != "fp8":
+        if self._calibrator is None:
             raise ArgumentError(f"dtype is {self._dtype!r}, but only 'fp8' has a calibration")
-        write_calibration(Path(path).expanduser(), self._needed_calibration(), self._conditions)
+        self._calibrator.save(path)
 
     def _sampled(self, images: Tensor, tokens: Tensor, noise: Tensor) -> Tensor:
-        if self._dtype == "fp8":
-            self._calibrated_among({len(images)})
+        if self._calibrator:
+            self._calibrator.covered({len(images)})
         return self._network.sample(images, tokens, noise)
 
     def _noise(self, generator: torch.Generator | None = None) -> Tensor:
@@ -282,29 +253,6 @@ class Policy:
             raise ArgumentError("a policy from a state dict has no tokenizer or statistics: use sample, or Policy.load")
         return self._translator
 
-    def _needed_calibration(self) -> Calibration:
-        if self._calibration is None:
-            raise ArgumentError("dtype 'fp8' needs scales: call calibrate, or give a saved calibration")
-        return self._calibration
-
-    def _calibrated_among(self, view_counts: set[int]) -> set[int]:
-        calibrated = self._needed_calibration().view_counts
-        if view_counts.isdisjoint(calibrated):
-            given, known = (" or ".join(map(str, sorted(counts))) for counts in (view_counts, calibrated))
-            raise ArgumentError(f"there are {given} views, but the calibration's samples had {known}")
-        return view_counts & calibrated
-
     def _non_finite_error(self) -> NonFiniteActionsError:
         cause = "FP16 may have overflowed: try 'bf16'" if self._dtype == "fp16" else "the weights may be damaged"
         return NonFiniteActionsError(f"the actions hold Inf or NaN; {cause}")
-
-
-def _device_for(dtype: str, device: Device, calibration: PathName | None) -> torch.device:
-    """Also checks that the type suits the device and the calibration."""
-    on_cpu = not torch.cuda.is_available() if device is None else str(device).partition(":")[0] == "cpu"
-    dtypes = ("bf16", "fp16", "fp8", "fp32") if on_cpu else ("bf16", "fp16", "fp8")
-    if dtype not in dtypes:
-        raise ArgumentError(f"dtype is {dtype!r}, but one of {', '.join(map(repr, dtypes))} is needed")
-    if calibration is not None and dtype != "fp8":
-        raise ArgumentError(f"calibration is given and dtype is {dtype!r}, but only 'fp8' has a calibration")
-    return torch.device("cpu") if on_cpu else torch.device("cuda", gpu_index(device))

@@ -56,7 +56,8 @@ class Server:
         return self._api_key is None or hmac.compare_digest(given, needed)
 
     async def _converse(self, client: web.WebSocketResponse, address: str | None) -> None:
-        await client.send_bytes(_wire.encode(self._policy.metadata))
+        metadata = {"model": "pi05", "chunk": self._policy.chunk, "dtype": self._policy.dtype}
+        await client.send_bytes(_wire.encode(metadata))
         previous: dict[str, float] = {}
         async for message in client:
             if message.type == WSMsgType.ERROR:  # such as one that is too large; aiohttp has closed with the code

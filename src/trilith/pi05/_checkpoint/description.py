@@ -22,7 +22,8 @@ class Description(NamedTuple):
     chunk: int
     steps: int
     round_frequencies: bool
-    translator: Translator
+    translator: Translator | None
+    """A bare state dict has none."""
 
 
 def read_statistics(source: PathName | Mapping[str, Any]) -> tuple[Statistics, Statistics]:
