@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import checkpoints
 from support.checkpoints import CAMERAS, PROMPT, STATE, LerobotPipeline, edit_json, frame, libero_observation, state_of
 
@@ -208,4 +209,41 @@ def test_a_step_that_is_not_honoured_is_refused_by_name(lerobot_folder, file, ch
 )
 def test_options_that_do_not_fit_the_checkpoint(lerobot_folder, options, message):
     with pytest.raises(ArgumentError, match=message):
+        Policy.load(lerobot_folder, **options)
+
+
+def test_a_camera_that_was_trained_on_is_needed_though_only_others_are_renamed(tmp_path, network):
+    pipeline = LerobotPipeline(cameras=("base", "wrist", "leftover"))
+    (file,) = pipeline.save(tmp_path, renames={"top": "base"}).glob("*_normalizer_processor.safetensors")
+    save_file(pipeline.normalise.state_dict() | {f"{key}.mean": torch.ones(3) for key in ("top", "wrist")}, file)
+    policy = Policy.load(tmp_path)
+    policy.infer(observation(cameras=("top", "wrist")))
+    assert frames_seen(network) == [0, 1]
+    with pytest.raises(ArgumentError, match="lacks wrist"):
+        policy.infer(observation(cameras=("top", "wirst")))
+
+
+def test_a_config_whose_keys_were_sorted_does_not_swap_the_cameras(tmp_path, network):
+    pipeline = LerobotPipeline(cameras=("top", "hand"))
+    pipeline.save(tmp_path, input_features=dict(sorted(pipeline.inputs.items())))
+    with pytest.raises(CheckpointError, match="give the order of training as cameras"):
+        Policy.load(tmp_path)
+    Policy.load(tmp_path, cameras=["top", "hand"]).infer(observation(cameras=("top", "hand")))
+    assert frames_seen(network) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("mode", "size", "message"),
+    [("QUANTILES", 6, "7 columns, but norm_stats has 6"), ("QUANTILES", 8, "has 8"), ("IDENTITY", 7, "IDENTITY")],
+)
+def test_statistics_that_cannot_be_honoured_are_refused(tmp_path, mode, size, message):
+    with pytest.raises(ArgumentError, match=message):
+        Policy.load(LerobotPipeline(mode=mode).save(tmp_path), norm_stats=checkpoints.openpi_statistics(8, size))
+
+
+@pytest.mark.parametrize("options", [{"pad_state": True}, {"state_in_prompt": False}])
+def test_an_old_checkpoint_asks_about_its_images_too(lerobot_folder, options):
+    edit_json(lerobot_folder / "config.json", lambda config: config.pop("use_relative_actions"))
+    Policy.load(lerobot_folder, pad_state=False)
+    with pytest.warns(PolicyWarning, match="image_padding"):
         Policy.load(lerobot_folder, **options)

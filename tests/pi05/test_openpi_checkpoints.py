@@ -156,3 +156,8 @@ def test_bad_statistics(openpi_folder, q01, message):
     stats["norm_stats"]["actions"]["q01"] = q01
     with pytest.raises(CheckpointError, match=f"actions: {message}"):
         Policy.load(openpi_folder, state_in_prompt=False, norm_stats=stats)
+
+
+def test_a_droid_fine_tune_is_asked_about_relative_actions_whatever_chunk_is_chosen(tmp_path):
+    with pytest.warns(PolicyWarning, match="relative_actions"):
+        Policy.load(save_openpi(tmp_path, asset="droid", sizes=(8, 8), chunk=16), state_in_prompt=True, chunk=15)

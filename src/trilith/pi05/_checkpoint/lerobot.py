@@ -63,15 +63,14 @@ def _translator(folder: Path, config: Settings, options: Options) -> Translator:
 
     action_size = _size_of(outputs.section(ACTION))
     state, actions = _scalings(processors, modes, options, _size_of(inputs.section(STATE)), action_size)
-    if options.norm_stats is None and actions.size != action_size:
-        raise CheckpointError(
-            f"{outputs.where}: action has {action_size} columns, but its statistics have {actions.size}"
-        )
+    _check_action_size(outputs, action_size, actions, options)
     own = Robot(_cameras_of(inputs, processors), (STATE,), state.size, min(action_size, actions.size))
     robots = description.customised(_robots(own, processors, options, state, actions), options, actions)
 
     has_state = chosen(options.state_in_prompt, True)
-    if may_be_old and has_state and options.pad_state is None and state.size < padded_size:
+    asks_state = options.pad_state is None and has_state and state.size < padded_size
+    asks_images = options.image_padding is None and options.pad_state is not False
+    if may_be_old and (asks_state or asks_images):
         warn(
             "this checkpoint is from lerobot 0.5.0 or before. If 0.4 trained it, give pad_state as true and "
             "image_padding as -3; if not, give pad_state as false"
@@ -96,6 +95,14 @@ def _size_of(feature: Settings) -> int:
     return int(shape[0])
 
 
+def _check_action_size(outputs: Settings, size: int, actions: Scaling, options: Options) -> None:
+    """Only a base model, whose actions have the network's whole width, takes any robot's statistics."""
+    fits = actions.size == size if options.norm_stats is None else size == ACTION_WIDTH or actions.fits(size)
+    if not fits:
+        source = "its statistics have" if options.norm_stats is None else "norm_stats has"
+        raise CheckpointError(f"{outputs.where}: action has {size} columns, but {source} {actions.size}")
+
+
 def _scalings(
     processors: Processors, modes: Settings, options: Options, state_size: int, action_size: int
 ) -> tuple[Scaling, Scaling]:
@@ -107,6 +114,8 @@ def _scalings(
         return (statistics or step.statistics()).as_lerobot(mode, step.epsilon, size)
 
     modes.among("VISUAL", "IDENTITY")
+    if options.norm_stats is not None and processors.state.mode == processors.actions.mode == "IDENTITY":
+        raise ArgumentError("norm_stats is given, but the checkpoint's modes are IDENTITY, which use no statistics")
     state, actions = (None, None) if options.norm_stats is None else description.read_statistics(options.norm_stats)
     return (
         scaling("STATE", processors.state, state, state_size),
@@ -125,10 +134,13 @@ def _robots(own: Robot, processors: Processors, options: Options, state: Scaling
     """The checkpoint's own keys, before and after its renaming, and those of openpi's clients that fit it."""
     if options.cameras and own.cameras and len(options.cameras) > len(own.cameras):
         raise ArgumentError(f"cameras has {len(options.cameras)} keys, but the checkpoint has only {own.cameras}")
+    if not options.cameras:
+        _check_order(own.cameras, processors.state)
     source_of = {target: source for source, target in processors.renames.items()}
     if any(camera in source_of for camera in own.cameras):
-        # The others are most likely left over from the base model.
-        own = own._replace(optional_cameras=tuple(camera for camera in own.cameras if camera not in source_of))
+        # Those that the data set did not have are left over from the base model.
+        trained = source_of.keys() | (processors.state.recorded() - processors.renames.keys())
+        own = own._replace(optional_cameras=tuple(camera for camera in own.cameras if camera not in trained))
     as_recorded = own._replace(
         cameras=tuple(source_of.get(camera, camera) for camera in own.cameras),
         state_keys=(source_of.get(STATE, STATE),),
@@ -142,6 +154,16 @@ def _robots(own: Robot, processors: Processors, options: Options, state: Scaling
             f"{options.robot!r} each is: give cameras"
         )
     return clients if options.robot else [as_recorded, own, *clients]
+
+
+def _check_order(cameras: tuple[str, ...], step: Normaliser) -> None:
+    """lerobot writes the order twice, which gives away a file whose keys were sorted since."""
+    repeated = [name for name in step.features if name in cameras]
+    if repeated != [name for name in cameras if name in repeated]:
+        raise CheckpointError(
+            f"input_features has the cameras in the order {cameras}, but {step.where} has {tuple(repeated)}: "
+            "give the order of training as cameras"
+        )
 
 
 def _with_cameras_matched(client: Robot, own: Robot) -> Robot | None:

@@ -25,13 +25,13 @@ _RELEASED_DROID_CHUNK = 15
 
 def describe(folder: Path, config: Settings, options: Options) -> Description:
     """One that was converted from JAX, where RoPE's frequencies are not rounded."""
-    chunk = chosen(options.chunk, config.count("action_horizon", MAX_CHUNK))
+    horizon = config.count("action_horizon", MAX_CHUNK)
     config.among("action_dim", ACTION_WIDTH)
     config.among("paligemma_variant", "gemma_2b", "gemma_300m", "dummy")  # the converter drops LoRA's weights
     config.among("action_expert_variant", "gemma_300m", "gemma_2b", "dummy")
     config.finish(harmless=["precision"])
-    rounds = chosen(options.round_frequencies, False)
-    return Description(chunk, chosen(options.steps, STEPS), rounds, _translator(folder, options, chunk))
+    chunk, rounds = chosen(options.chunk, horizon), chosen(options.round_frequencies, False)
+    return Description(chunk, chosen(options.steps, STEPS), rounds, _translator(folder, options, {horizon, chunk}))
 
 
 def describe_from_trainer(folder: Path, options: Options) -> Description:
@@ -42,10 +42,13 @@ def describe_from_trainer(folder: Path, options: Options) -> Description:
             "action_horizon as chunk"
         )
     rounds = chosen(options.round_frequencies, True)
-    return Description(options.chunk, chosen(options.steps, STEPS), rounds, _translator(folder, options, options.chunk))
+    return Description(
+        options.chunk, chosen(options.steps, STEPS), rounds, _translator(folder, options, {options.chunk})
+    )
 
 
-def _translator(folder: Path, options: Options, chunk: int) -> Translator:
+def _translator(folder: Path, options: Options, chunks: set[int]) -> Translator:
+    """`chunks` are the checkpoint's and the caller's."""
     if options.state_in_prompt is None:
         raise CheckpointError(
             "an openpi checkpoint does not say whether the state goes in the prompt, so give state_in_prompt: "
@@ -59,7 +62,7 @@ def _translator(folder: Path, options: Options, chunk: int) -> Translator:
     if converts_aloha and (name != "aloha" or robots[0].action_size != ROBOTS["aloha"].action_size):
         raise ArgumentError("convert_aloha is true, but that needs robot 'aloha' with its 14 actions")
     # Of openpi's two ways to fine-tune for DROID, one has relative actions.
-    if options.relative_actions is None and (name is None or (name == "droid" and chunk != _RELEASED_DROID_CHUNK)):
+    if options.relative_actions is None and (name is None or (name == "droid" and chunks != {_RELEASED_DROID_CHUNK})):
         warn("an openpi checkpoint does not say if its actions are relative. None are taken so: give relative_actions")
     return Translator(
         robots=robots,

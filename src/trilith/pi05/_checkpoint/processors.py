@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from torch import Tensor
+
 from trilith.pi05._checkpoint.settings import Settings
 from trilith.pi05._errors import CheckpointError
 from trilith.pi05._files import PALIGEMMA, read_tensors
@@ -33,15 +35,23 @@ class Normaliser(NamedTuple):
     mode: str
     epsilon: float
     file: Path | None
+    features: list[str]
+
+    def recorded(self) -> set[str]:
+        """The keys that have statistics, which are those of the data set that it was trained on."""
+        return {name.rpartition(".")[0] for name in self._tensors()}
 
     def statistics(self) -> Statistics:
         """Where there are none, lerobot silently leaves the values as they are."""
-        tensors = read_tensors(self.file)[0] if self.file else {}
+        tensors = self._tensors()
         prefix = f"{self.key}."
         values = {name.removeprefix(prefix): tensors[name].tolist() for name in tensors if name.startswith(prefix)}
         if not values and self.mode != "IDENTITY":
             raise CheckpointError(f"{self.where} has no statistics for {self.key}: give them as norm_stats")
         return Statistics(f"{self.file}: {self.key}", values)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return read_tensors(self.file)[0] if self.file else {}
 
 
 class Processors(NamedTuple):
@@ -134,4 +144,4 @@ def _normaliser(step: _Step, key: str, kind: str) -> Normaliser:
     if not 0 < epsilon < 1:
         raise step.config.error("eps", epsilon, "a small positive number")
     is_applied = key == ACTION or key in features
-    return Normaliser(step.config.where, key, mode, epsilon, step.file if is_applied else None)
+    return Normaliser(step.config.where, key, mode, epsilon, step.file if is_applied else None, list(features))
