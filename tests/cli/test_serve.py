@@ -114,7 +114,8 @@ def test_a_bad_message_gets_an_error_and_disturbs_no_other_client(connect):
     bystander = connect()
     for message, error in [
         ("hello", "binary msgpack is needed"),
-        (b"\xc1", "cannot be read"),
+        (b"\xc1", "cannot be read: FormatError"),
+        (packb({"observation/image": [[{}] * 4000] * 200}), "more than 4096 items"),
         (b"\x91" * 5000, "cannot be read"),
         (packb(libero_observation())[:-1], "cannot be read"),
         (packb([1]), "a list, but a map is needed"),

@@ -11,7 +11,7 @@ from trilith._runtime.errors import ArgumentError
 
 _PLAIN_TYPE = re.compile(r"[<>|=]?[biufSU][0-9]{1,6}")
 _MOST_ITEMS = 4096
-"""In one list or map. Images come as arrays, whose bytes are one item."""
+"""In all of a message's lists and maps, so that none holds up the other clients. Images come as arrays, whose bytes are one item."""
 
 
 def encode(message: dict[str, Any]) -> bytes:
@@ -22,10 +22,20 @@ def encode(message: dict[str, Any]) -> bytes:
 
 def decode(data: bytes) -> dict[str, Any]:
     """Its arrays may not be written."""
+    items = 0
+
+    def counted(container: Any) -> Any:
+        nonlocal items
+        if (items := items + len(container)) > _MOST_ITEMS:
+            raise ValueError(f"its lists and maps have more than {_MOST_ITEMS} items; send images as arrays")
+        return _from_map(container) if isinstance(container, dict) else container
+
     try:
-        message = msgpack.unpackb(data, object_hook=_from_map, max_array_len=_MOST_ITEMS, max_map_len=_MOST_ITEMS)
+        message = msgpack.unpackb(
+            data, object_hook=counted, list_hook=counted, max_array_len=_MOST_ITEMS, max_map_len=_MOST_ITEMS
+        )
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-        raise ArgumentError(f"the message cannot be read: {error or type(error).__name__}") from error
+        raise ArgumentError(f"the message cannot be read: {str(error) or type(error).__name__}") from error
     if not isinstance(message, dict):
         raise ArgumentError(f"the message is a {type(message).__name__}, but a map is needed")
     return message
