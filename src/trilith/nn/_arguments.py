@@ -1,6 +1,5 @@
 """Checks of the arguments that the transformer operators share."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -60,10 +59,17 @@ def as_positive(name: str, value: float) -> float:
     return float(value)
 
 
+def as_factor(name: str, value: Scalar, beside: Tensor) -> Term:
+    """One number that is finite in float32. Only a Python number can be checked without waiting for the GPU."""
+    if isinstance(value, (float, int, numbers.Real)) and not abs(value) <= _FLOAT32.max:
+        raise ArgumentError(f"{name} is {value!r}, but a finite number is needed, in float32's range")
+    return as_scalar(name, value, beside.device)
+
+
 def as_scale(name: str, value: Scalar | None, beside: Tensor) -> Term:
-    """One number, by which a result is divided. Only a Python number can be checked without waiting for the GPU."""
-    scale = None if value is None else as_scalar(name, value, beside.device)
-    if isinstance(scale, float) and not 0 <= scale < math.inf:
+    """The same, for one by which a result is divided."""
+    scale = None if value is None else as_factor(name, value, beside)
+    if isinstance(scale, float) and scale < 0:
         raise ArgumentError(f"{name} is {value!r}, but a finite number from 0 up is needed")
     return scale
 

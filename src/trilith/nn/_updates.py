@@ -1,16 +1,15 @@
 """`add_`, `add_positions_` and `euler_step_`. Each updates its first argument and returns it."""
 
-import math
 from typing import Any
 
 from torch import Tensor
 
-from trilith._gemm.checks import Scalar, as_scalar
+from trilith._gemm.checks import Scalar
 from trilith._runtime.access import writes
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.operands import Array
 from trilith._runtime.outputs import as_output, check_apart, copy_into
-from trilith.nn._arguments import as_broadcast, as_optional, as_updated, as_values
+from trilith.nn._arguments import as_broadcast, as_factor, as_optional, as_updated, as_values
 from trilith.nn._routine import Room, Routine
 
 
@@ -66,9 +65,7 @@ def euler_step_(
     `velocity` and `bias` broadcast to `x`, and `dt` is one number. `out` gets a copy of the result.
     """
     x = as_updated("x", x)
-    velocity, step = as_broadcast("velocity", velocity, x.shape, x), as_scalar("dt", dt, x.device)
-    if isinstance(step, float) and not -math.inf < step < math.inf:
-        raise ArgumentError(f"dt is {dt!r}, but a finite number is needed")
+    velocity, step = as_broadcast("velocity", velocity, x.shape, x), as_factor("dt", dt, x)
     return _update(_EULER_STEP, "x", out, x=x, velocity=velocity, dt=step, bias=as_optional("bias", bias, x))
 
 
