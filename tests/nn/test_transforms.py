@@ -85,6 +85,8 @@ def test_vmap_gives_each_member_its_own_call(form):
     expected = [tensors_in(run(member.clone())) for member in members.unbind(1)]
     for result, *parts in zip(tensors_in(torch.vmap(run, 1)(members)), *expected, strict=True):
         assert have_equal_bits(result, torch.stack(parts))
+    for result, part in zip(tensors_in(torch.vmap(run, 1)(members[:, :0])), expected[0], strict=True):
+        assert (result.shape, result.dtype) == ((0, *part.shape), part.dtype)
 
 
 def test_vmap_cannot_write_caches():

@@ -104,6 +104,9 @@ class Routine:
             self._operator(*(x if axis is None else x.select(axis, index) for x, axis in pairs))
             for index in range(info.batch_size)
         ]
+        if not members:
+            blank = [x if axis is None else x.new_empty(x.shape[:axis] + x.shape[axis + 1 :]) for x, axis in pairs]
+            return [result.new_empty(0, *result.shape) for result in self._allocate(*blank)], 0
         return [torch.stack(results) for results in zip(*members, strict=True)], 0
 
 
