@@ -11,7 +11,7 @@ from trilith._runtime.errors import ArgumentError
 
 _PLAIN_TYPE = re.compile(r"[<>|=]?[biufSU][0-9]{1,6}")
 _MOST_ITEMS = 4096
-"""In all of a message's lists and maps, so that none holds up the other clients. Images come as arrays, whose bytes are one item."""
+"""In all of a message's lists and maps, so that none holds up the other clients. An array's bytes are one item."""
 
 
 def encode(message: dict[str, Any]) -> bytes:

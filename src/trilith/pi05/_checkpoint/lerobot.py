@@ -157,7 +157,7 @@ def _robots(own: Robot, processors: Processors, options: Options, state: Scaling
 
 
 def _check_order(cameras: tuple[str, ...], step: Normaliser) -> None:
-    """lerobot writes the order twice, which gives away a file whose keys were sorted since."""
+    """The order is written twice, which gives away a file whose keys were sorted since."""
     repeated = [name for name in step.features if name in cameras]
     if repeated != [name for name in cameras if name in repeated]:
         raise CheckpointError(
