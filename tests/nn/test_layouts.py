@@ -173,3 +173,11 @@ def test_no_columns_and_no_axes(any_device):
     assert nn.attention(empty[None], empty[None], empty[None]).shape == (1, 3, 0)
     assert nn.silu(one).item() == pytest.approx(0.731, abs=1e-3)
     assert nn.add_(one, one).item() == 2
+
+
+def test_an_activation_keeps_its_input_s_order_in_memory_as_pytorch_s_does(any_device):
+    channels_last = normal(2, 3, 4, 5).to(any_device).permute(0, 3, 1, 2)
+    for x in (channels_last, channels_last[:, :4]):
+        result = nn.silu(x)
+        assert result.stride() == nn.gelu(x).stride() == torch.nn.functional.silu(x).stride()
+        assert torch.equal(result, nn.silu(x.contiguous()))

@@ -16,7 +16,7 @@ from trilith.nn._routine import Room, Routine
 _ACTIVATE = Routine(
     "activate",
     "Tensor x, Tensor? out_scale, ScalarType dtype, str? activation",
-    lambda x, dtype, **_: {"out": Room(x.shape, dtype)},
+    lambda x, dtype, activation, **_: {"out": Room(x.shape, dtype, like=x if activation else None)},
 )
 _GEGLU = Routine(
     "geglu",

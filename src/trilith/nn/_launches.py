@@ -61,6 +61,9 @@ def activate_into(
     out: Tensor, x: Tensor, *, out_scale: Term = None, activation: str | None = None, dtype: Any = None
 ) -> None:
     """Without an activation it only scales and converts."""
+    if not out.is_contiguous():  # threads that are neighbours must store neighbours
+        order = sorted(range(out.ndim), key=out.stride, reverse=True)
+        out, x = out.permute(order), x.permute(order)
     _each_element(pointwise.activate_kernel, out, {"x": x, "ups": None, "out_scale": out_scale}, activation)
 
 

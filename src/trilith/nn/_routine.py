@@ -23,6 +23,8 @@ class Room(NamedTuple):
 
     shape: Sequence[int]
     dtype: torch.dtype
+    like: Tensor | None = None
+    """One whose order in memory the result keeps."""
 
 
 class Routine:
@@ -54,7 +56,7 @@ class Routine:
         if updates is not None:
             outputs["updated"] = Output(updates, given[updates], given[updates].shape)
         if out is not None:
-            outputs["out"] = as_output("out", out, *rooms["out"], values[0].device)
+            outputs["out"] = as_output("out", out, rooms["out"].shape, rooms["out"].dtype, values[0].device)
         if written := [*(Output(name, given[name], given[name].shape) for name in self._written), *outputs.values()]:
             check_apart(written, {}, {name: x for name, x in arguments.items() if isinstance(x, Tensor)})
 
@@ -111,6 +113,8 @@ class Routine:
 
 
 def _new(beside: Tensor, room: Room) -> Tensor:
+    if room.like is not None:
+        return torch.empty_like(room.like, dtype=room.dtype)
     return beside.new_empty(room.shape, dtype=room.dtype)
 
 
