@@ -247,3 +247,12 @@ def test_an_old_checkpoint_asks_about_its_images_too(lerobot_folder, options):
     Policy.load(lerobot_folder, pad_state=False)
     with pytest.warns(PolicyWarning, match="image_padding"):
         Policy.load(lerobot_folder, **options)
+
+
+def test_both_copies_of_the_excluded_joints_must_agree(tmp_path):
+    folder = LerobotPipeline(relative=True).save(tmp_path, relative_exclude_joints=["gripper"])
+    Policy.load(folder)
+    edit_json(folder / BEFORE, lambda steps: steps["steps"][2]["config"].update(exclude_joints=[" gripper "]))
+    with pytest.raises(CheckpointError, match=r"relative_exclude_joints is .*give relative_actions"):
+        Policy.load(folder)
+    Policy.load(folder, relative_actions=range(6))

@@ -29,7 +29,7 @@ _FIXED = {
 _FOR_TRAINING = ("optimizer_", "scheduler_", "time_sampling_")
 _HARMLESS = (
     *("paligemma_variant", "action_expert_variant"),  # the weights' shapes say the same
-    *("tokenizer_max_length", "relative_exclude_joints", "action_feature_names"),  # the processors' copies count
+    *("tokenizer_max_length", "action_feature_names"),  # the processors' copies count
     *("n_action_steps", "empty_cameras", "device", "use_amp", "compile_model", "compile_mode"),
     *("gradient_checkpointing", "freeze_vision_encoder", "train_expert_only"),
     *("push_to_hub", "repo_id", "private", "tags", "license", "pretrained_path", "pretrained_revision"),
@@ -58,8 +58,14 @@ def _translator(folder: Path, config: Settings, options: Options) -> Translator:
     is_relative = config.take("use_relative_actions", bool, False)
     padded_size = config.count("max_state_dim", _MAX_STATE_SIZE, default=ACTION_WIDTH)
     inputs, outputs, modes = map(config.section, ("input_features", "output_features", "normalization_mapping"))
+    excluded = config.texts("relative_exclude_joints") if "relative_exclude_joints" in config else None
     config.finish([*_HARMLESS, *(name for name in config if name.startswith(_FOR_TRAINING))])
     processors = read_processors(folder, is_relative)
+    if is_relative and options.relative_actions is None and excluded not in (None, processors.absolute_joints):
+        raise CheckpointError(
+            f"{config.where}: relative_exclude_joints is {excluded}, but the preprocessor's exclude_joints is "
+            f"{processors.absolute_joints}: give relative_actions"
+        )
 
     action_size = _size_of(outputs.section(ACTION))
     state, actions = _scalings(processors, modes, options, _size_of(inputs.section(STATE)), action_size)
