@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.transformer import FORMS, a_call_of_each, have_equal_bits, tensors_in
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import trilith
 from trilith import nn
@@ -29,6 +30,13 @@ def test_every_function_compiles_whole_and_for_any_number_of_rows():
     assert_compiled_as_eager(compiled, a_call_of_each(rows=5).values(), "cpu")
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_compiled_as_eager(compiled, a_call_of_each(rows=7).values(), "cpu")
+
+
+def test_a_trace_holds_the_operator_alone_as_inductor_needs():
+    qkv, table, keys, values = a_call_of_each()["rope_cache"].arguments
+    arguments = qkv, table, keys[:3, None], values[:3, None], None, 2, True
+    graph = make_fx(lambda *given: torch.ops.trilith.rope_cache(*given))(*arguments).graph
+    assert [str(node.target) for node in graph.nodes if node.op == "call_function"] == ["trilith.rope_cache.default"]
 
 
 @pytest.mark.gpu

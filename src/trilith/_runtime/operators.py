@@ -3,6 +3,7 @@
 An operator is declared once. PyTorch's dispatcher, autograd, vmap, compiler and DTensor all learn of it from that.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -11,12 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _TorchDispatchModeKey
 from torch._C._functorch import TransformType, get_interpreter_stack
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._python_dispatch import _disable_infra_mode, is_in_torch_dispatch_mode
 
 from trilith._runtime.errors import UnsupportedArgumentError
 
@@ -24,6 +25,7 @@ OPERATORS: dict[str, "Operator"] = {}
 
 _library = torch.library.Library("trilith", "DEF")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_without_mode = contextlib.contextmanager(_disable_infra_mode)
 
 
 @dataclass(frozen=True)
@@ -85,8 +87,10 @@ class Operator:
         return ["Tensor" in str(argument.type) for argument in torch._C.parse_schema(self.name + self.schema).arguments]
 
     def _autograd_kernel(self, *arguments: Any) -> Any:
-        tensors = (argument for argument in arguments if isinstance(argument, Tensor))
-        if any(map(_wants_derivative, tensors)):
+        # Looking for a tangent makes a view. Were that traced, Inductor would reject an operator that writes.
+        with _without_mode(_TorchDispatchModeKey.PROXY):
+            is_followed = any(_wants_derivative(argument) for argument in arguments if isinstance(argument, Tensor))
+        if is_followed:
             if self.derivatives is None:
                 raise UnsupportedArgumentError(
                     "a derivative is wanted, but this function has none; call it under torch.no_grad(), or detach"
