@@ -14,7 +14,7 @@ from trilith import nn
 from trilith._runtime import launcher
 from trilith._runtime.triton_compiler import compile_for
 from trilith.nn._attention_launches import attend
-from trilith.nn._attention_plan import plan_attention
+from trilith.nn._attention_plan import AttentionSizes, plan_attention
 
 
 @pytest.fixture(params=["sm_90", "sm_86", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -68,6 +68,7 @@ def test_a_promise_of_fresh_keys_changes_no_result(wide_device, fresh, valid):
     assert_near(out, exact_attention(q, k, v, [valid]), slack=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize("keys", [3, 300])
 def test_a_scale_of_zero_and_logits_of_minus_infinity_are_as_defined(wide_device, keys):
     q, k, v = torch.ones(3, 1, 1, 16), torch.ones(3, keys, 1, 16), torch.zeros(3, keys, 1, 16)
@@ -83,8 +84,9 @@ def test_a_plan_covers_every_key_and_channel_and_splits_only_for_idle_sms(archit
     for problems, rows, keys, fresh, channels, itemsize in itertools.product(
         (1, 32), (1, 80, 400, 5000), (1, 65, 586, 10**6), (None, 1, 50), (1, 72, 129, 256), (2, 4)
     ):
-        plan = plan_attention(problems, rows, keys, fresh, channels, itemsize, device)
-        assert plan.width + plan.extra_width >= channels
+        sizes = AttentionSizes(problems, rows, keys, fresh, channels, itemsize)
+        plan = plan_attention(sizes, device)
+        assert sum(sizes.widths) >= channels
         assert plan.parts == 1 or problems * -(-rows // plan.rows) * plan.parts <= device.sm_count
         if plan.fresh_step:
             assert fresh <= plan.fresh_step

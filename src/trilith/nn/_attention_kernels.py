@@ -57,11 +57,11 @@ class Tiling(NamedTuple):
     rows: Any
     step: Any
     """So many keys at a time."""
+    fresh_step: Any
+    """If not 0, each part is one step, and the first is one of this size that has the `fresh_keys` alone."""
     width: Any
     extra_width: Any
     """A head is read in two pieces, since each must be a power of two: 72 channels as 64 and 16. It may be 0."""
-    fresh_step: Any
-    """If not 0, each part is one step, and the first is one of this size that has the `fresh_keys` alone."""
     part_keys: Any
 
 

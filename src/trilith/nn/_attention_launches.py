@@ -14,7 +14,7 @@ from trilith._runtime.device import DeviceInfo, starts_early
 from trilith._runtime.sequence import Launches
 from trilith._runtime.triton_kernel import triton_launch
 from trilith.nn._attention_kernels import Attention, Heads, Parts, Tiling, attention_kernel, join_kernel
-from trilith.nn._attention_plan import AttentionPlan, plan_attention
+from trilith.nn._attention_plan import AttentionSizes, plan_attention
 
 _VECTOR = 8  # 16-bit elements
 _MAX_MAPPED = 1 << 28
@@ -49,15 +49,17 @@ def launches_for(described: Described, fresh_keys: int | None, device: DeviceInf
     layouts = {name: Layout(*fields) for name, *fields in described}
     check_device_supports(device, [layout.dtype for layout in layouts.values() if layout.dtype])
     (members, queries, heads, channels), (_, keys, key_heads, _) = layouts["q"].shape, layouts["k"].shape
-    problem, rows = _problem(layouts, fresh_keys), queries * heads // key_heads
-    plan = plan_attention(members * key_heads, rows, keys, fresh_keys, channels, problem.q.data.dtype.itemsize, device)
-    mapped = problem
+    mapped = problem = _problem(layouts, fresh_keys)
+    itemsize = problem.q.data.dtype.itemsize
+    sizes = AttentionSizes(members * key_heads, queries * heads // key_heads, keys, fresh_keys, channels, itemsize)
+    plan = plan_attention(sizes, device)
     if device.has_wgmma and not plan.fresh_step and all(_can_be_mapped(layouts[name]) for name in "kv"):
-        mapped = problem._replace(**{name: _with_maps(getattr(problem, name), layouts[name], plan) for name in "kv"})
+        k, v = (_with_maps(getattr(problem, name), layouts[name], plan.step, sizes.widths) for name in "kv")
+        mapped = problem._replace(k=k, v=v)
 
     part_keys = plan.step * cdiv(keys, plan.step * plan.parts)
-    tiling = Tiling._make([*map(Fixed, plan[:5]), Count(part_keys)])
-    programs = members * key_heads * plan.parts * cdiv(rows, plan.rows)
+    tiling = Tiling._make([*map(Fixed, plan[:3] + sizes.widths), Count(part_keys)])
+    programs = sizes.tiles(plan.rows) * plan.parts
     parts = _parts(plan.parts, queries, heads, channels)
     arguments = mapped, tiling, parts, starts_early(device)
     attending = triton_launch(attention_kernel, programs, *arguments, warps=plan.warps, stages=plan.stages)
@@ -103,10 +105,10 @@ def _can_be_mapped(layout: Layout) -> bool:
     )
 
 
-def _with_maps(array: Heads, layout: Layout, plan: AttentionPlan) -> Heads:
+def _with_maps(array: Heads, layout: Layout, step: int, widths: tuple[int, int]) -> Heads:
     members, tokens, heads, channels = layout.shape
     strides = *(stride or _VECTOR for stride in (array.member_stride, array.head_stride, array.token_stride)), 1
-    tiles = [(1, 1, plan.step, width) for width in (plan.width, plan.extra_width) if width]
+    tiles = [(1, 1, step, width) for width in widths if width]
     return array._replace(
         maps=tuple(TileMap(array.data, (members, heads, tokens, channels), strides, tile) for tile in tiles)
     )

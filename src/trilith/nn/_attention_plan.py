@@ -1,5 +1,6 @@
 """How attention is cut into tiles. A pure function of sizes and the device."""
 
+import itertools
 from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
@@ -8,53 +9,84 @@ from trilith._runtime.device import DeviceInfo
 
 _SMALLEST_SIDE = 16
 _WARPGROUP_ROWS = 64
-_STEP = 64
-_SMALL_HEAD_BYTES = 192  # such heads take steps twice as long
+_STEP, _LONG_STEP = 64, 128
+_SMALL_HEAD_BYTES = 192  # on Hopper such heads take long steps
 _MAX_PARTS = 32
 _MAX_STAGES = 3
 
 
+class AttentionSizes(NamedTuple):
+    """`problems` counts key heads through the batch, each with so many `rows` of queries."""
+
+    problems: int
+    rows: int
+    keys: int
+    fresh_keys: int | None
+    channels: int
+    itemsize: int
+
+    def tiles(self, rows: int) -> int:
+        """How many there are of that height."""
+        return self.problems * int(cdiv(self.rows, rows))
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Of a head's two pieces."""
+        width = max(_SMALLEST_SIDE, 1 << self.channels.bit_length() - 1)
+        return width, _side_for(self.channels - width) if self.channels > width else 0
+
+    @property
+    def head_bytes(self) -> int:
+        """With its padding."""
+        return sum(self.widths) * self.itemsize
+
+
 class AttentionPlan(NamedTuple):
-    """The first five are as in the kernels' `Tiling`."""
+    """The first three are as in the kernels' `Tiling`."""
 
     rows: int
     step: int
-    width: int
-    extra_width: int
     fresh_step: int
     parts: int
     warps: int
     stages: int
 
 
-def plan_attention(
-    problems: int, rows: int, keys: int, fresh_keys: int | None, channels: int, itemsize: int, device: DeviceInfo
-) -> AttentionPlan:
-    """`problems` counts key heads through the batch, each with so many `rows` of queries."""
-    width = max(_SMALLEST_SIDE, 1 << channels.bit_length() - 1)
-    extra_width = _side_for(channels - width) if channels > width else 0
-    head_bytes = (width + extra_width) * itemsize
-    lines = device.shared_memory // head_bytes
-    tile_rows = min(_WARPGROUP_ROWS if itemsize == 2 else 32, _side_for(rows))
-    step = min(2 * _STEP if head_bytes <= _SMALL_HEAD_BYTES and device.has_wgmma else _STEP, _side_for(keys))
-    while step > _SMALLEST_SIDE and tile_rows + 4 * step > lines:
+def plan_attention(sizes: AttentionSizes, device: DeviceInfo) -> AttentionPlan:
+    """The keys are split only as far as there are SMs for the parts."""
+    return _at_once(sizes, device) or _in_steps(sizes, device)
+
+
+def _at_once(sizes: AttentionSizes, device: DeviceInfo) -> AttentionPlan | None:
+    """Low tiles, whose parts are one step each; if there are enough SMs for that."""
+    if not sizes.fresh_keys or sizes.fresh_keys >= sizes.keys:
+        return None
+    for step, rows in itertools.product((_STEP, _LONG_STEP), (_SMALLEST_SIDE, 2 * _SMALLEST_SIDE)):
+        parts = 1 + cdiv(sizes.keys - sizes.fresh_keys, step)
+        fits = sizes.fresh_keys <= step and 2 * (rows + step) * sizes.head_bytes <= device.shared_memory
+        if fits and parts <= min(_MAX_PARTS, device.sm_count // sizes.tiles(rows)):
+            return AttentionPlan(rows, step, _side_for(sizes.fresh_keys), parts, warps=step // _SMALLEST_SIDE, stages=1)
+    return None
+
+
+def _in_steps(sizes: AttentionSizes, device: DeviceInfo) -> AttentionPlan:
+    heads_that_fit = device.shared_memory // sizes.head_bytes
+    rows = min(_WARPGROUP_ROWS if sizes.itemsize == 2 else 32, _side_for(sizes.rows))
+    step = min(
+        _LONG_STEP if sizes.head_bytes <= _SMALL_HEAD_BYTES and device.has_wgmma else _STEP, _side_for(sizes.keys)
+    )
+    while step > _SMALLEST_SIDE and rows + 4 * step > heads_that_fit:
         step //= 2
 
-    parts, fresh_step = _parts_for(keys, fresh_keys, step, device.sm_count // (problems * cdiv(rows, tile_rows)))
-    while tile_rows > _SMALLEST_SIDE and problems * cdiv(rows, tile_rows // 2) * parts <= device.sm_count:
-        tile_rows //= 2
-    if problems * cdiv(rows, tile_rows) > device.sm_count and step > _STEP:
-        lines //= 2  # for two programs on an SM
-    stages = min(_MAX_STAGES, cdiv(keys, step * parts) + 1, max(1, (lines - tile_rows) // (2 * step)))
-    return AttentionPlan(tile_rows, step, width, extra_width, fresh_step, parts, 4, stages)
-
-
-def _parts_for(keys: int, fresh_keys: int | None, step: int, room: int) -> tuple[int, int]:
-    """How many there are, and the fresh keys' step. `room` is the number of SMs for each tile of rows."""
-    room = max(1, min(room, _MAX_PARTS))
-    if fresh_keys and fresh_keys <= step and 1 < (parts := 1 + cdiv(keys - fresh_keys, step)) <= room:
-        return parts, _side_for(fresh_keys)
-    return cdiv(keys, step * cdiv(keys, step * room)), 0
+    most_parts = max(1, min(_MAX_PARTS, device.sm_count // sizes.tiles(rows)))
+    steps = cdiv(sizes.keys, step * most_parts)
+    parts = cdiv(sizes.keys, step * steps)
+    while rows > _SMALLEST_SIDE and sizes.tiles(rows // 2) * parts <= device.sm_count:
+        rows //= 2
+    if step == _LONG_STEP and sizes.tiles(rows) > device.sm_count:
+        heads_that_fit //= 2  # for two programs on an SM
+    stages = min(_MAX_STAGES, steps + 1, max(1, (heads_that_fit - rows) // (2 * step)))
+    return AttentionPlan(rows, step, 0, parts, warps=4, stages=stages)
 
 
 def _side_for(size: int) -> int:
