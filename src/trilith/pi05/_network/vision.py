@@ -2,15 +2,17 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import pad
 
 from trilith import nn
+from trilith._gemm.workspace import round_up
 from trilith.pi05._layout import PATCH_SIZE, TOKENS_PER_VIEW
 from trilith.pi05._network.projection import Projection, Storage
 from trilith.pi05._weights import Linear, Vision, VisionLayer
 
 _PATCH_ENTRIES = 3 * PATCH_SIZE**2
-_PADDED_PATCH_ENTRIES = 592  # so that rows are aligned
+_LINE = 128  # rows that start inside a cache line are slower to read, so odd widths are padded with zeros
+_PADDED_PATCH_ENTRIES = round_up(_PATCH_ENTRIES, _LINE)
 
 
 class VisionStack:
@@ -18,7 +20,7 @@ class VisionStack:
 
     def __init__(self, vision: Vision, storage: Storage) -> None:
         channels_last = vision.patches.weight.permute(0, 2, 3, 1).flatten(1)
-        padded = functional.pad(channels_last, (0, _PADDED_PATCH_ENTRIES - _PATCH_ENTRIES))
+        padded = pad(channels_last, (0, _PADDED_PATCH_ENTRIES - _PATCH_ENTRIES))
         self._patches = Projection(padded, vision.patches.bias, storage, may_be_fp8=False)
         self._positions = storage.exact(vision.positions)
         self._layers = [_Layer(layer, vision.heads, storage) for layer in vision.layers]
@@ -40,7 +42,10 @@ class _Layer:
     def __init__(self, layer: VisionLayer, heads: int, storage: Storage) -> None:
         weights, biases = zip(layer.q, layer.k, layer.v, strict=True)
         self.qkv = Projection(torch.cat(weights), torch.cat(biases), storage)
-        self.o, self.up, self.down = (Projection(*each, storage) for each in (layer.o, layer.up, layer.down))
+        self.o = Projection(*layer.o, storage)
+        zeros = 0, -len(layer.up.weight) % _LINE
+        self.up = Projection(pad(layer.up.weight, (0, 0, *zeros)), pad(layer.up.bias, zeros), storage)
+        self.down = Projection(pad(layer.down.weight, zeros), layer.down.bias, storage)
         self._attention_norm = _gain_and_bias(layer.attention_norm, storage)
         self._mlp_norm = _gain_and_bias(layer.mlp_norm, storage)
         self._heads = heads
