@@ -27,7 +27,7 @@ from trilith.pi05._weights import read_weights
 
 _COMPILED, _NETWORK = "torch.compile", "network alone"
 _TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", FP8: "fp8"}
-_CALLS_A_ROUND = 2
+_CALLS_A_ROUND, _CYCLES_A_ROUND = 2, 8
 _LIBERO, _LIBERO_CHUNK = ROBOTS["libero"], 10
 _PROMPT = "put the bowl on the plate"
 
@@ -95,7 +95,7 @@ def _infer(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
     """From LIBERO's observation in host memory, with the state in the prompt, to actions in host memory."""
     weights, description = _weights_on(device), _libero_checkpoint()
     with warnings.catch_warnings(action="ignore", category=PolicyWarning):  # of the small tokenizer
-        policy = Policy(weights, **description._asdict(), dtype=_TYPE_NAMES[dtype], device=device, calibration=None)
+        policy = Policy.__new__(Policy)._build(weights, description, _TYPE_NAMES[dtype], device, None)
 
     generator = np.random.default_rng(0)
     observation: dict[str, Any] = {
@@ -103,11 +103,13 @@ def _infer(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
     }
     observation |= {_LIBERO.state_keys[0]: generator.uniform(-1, 1, _LIBERO.state_size), "prompt": _PROMPT}
     policy.calibrate([observation])
+    assert description.translator
     request, noise = description.translator.request_for(observation, device), torch.randn(policy.chunk, ACTION_WIDTH)
-    inputs = request.images.movedim(-1, 1) / 127.5 - 1, request.tokens.to(device), noise.to(device)
+    images = request.images if request.images.is_floating_point() else request.images / 127.5 - 1
+    inputs = images.movedim(-1, 1).to(device), request.tokens.to(device), noise.to(device)
     exact = _in_float32(weights, inputs)[:, : _LIBERO.action_size].cpu()
     return Workload(
-        inputs=[inputs] * _CALLS_A_ROUND,
+        inputs=[inputs] * _CYCLES_A_ROUND,
         calls={
             OURS: lambda _: torch.from_numpy(policy.infer(observation, noise=noise)["actions"]),
             _NETWORK: partial(_unchecked, policy),

@@ -60,13 +60,21 @@ class Framing(NamedTuple):
         return (255 * pixels).astype(np.uint8) if self.as_openpi else pixels.astype(np.float32, copy=False)
 
     def _resized(self, frame: NDArray[Any], size: tuple[int, int], device: torch.device) -> Tensor:
-        # A copy, since PyTorch objects to memory that may not be written.
-        pixels = torch.from_numpy(frame.copy(order="K")).to(device).float()
+        pixels = _uploaded(frame, device).float()
         if pixels.shape[:2] == size:
             return pixels
         planes = interpolate(pixels.permute(2, 0, 1)[None], size, mode="bilinear", antialias=self.as_openpi)
         resized: Tensor = (planes.round_() if self.as_openpi else planes)[0].permute(1, 2, 0)
         return resized
+
+
+def _uploaded(frame: NDArray[Any], device: torch.device) -> Tensor:
+    """Through pinned memory, so that the host need not wait; and in the frame's own order, which copies fastest."""
+    axes = (2, 0, 1) if frame.strides[2] > frame.strides[0] else (0, 1, 2)
+    dtype = torch.uint8 if frame.dtype == np.uint8 else torch.float32
+    staged = torch.empty_permuted(frame.shape, axes, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    np.copyto(staged.numpy(), frame)
+    return staged.to(device, non_blocking=True)
 
 
 def _fitted_size(frame: NDArray[Any]) -> tuple[int, int]:
