@@ -21,12 +21,11 @@ class Frame:
         self._chunk_offsets = torch.arange(chunk, device=storage.device)
 
     def fill(self, images: Tensor, tokens: Tensor, noise: Tensor) -> None:
-        """Rows past the prompt keep the ids that they had: nothing attends to them."""
+        """Rows past the prompt keep the ids that they had: nothing attends to them. This does not wait for the GPU."""
         if images.dtype == torch.uint8:
-            images = images.to(self.images.device).div(255 / 2).sub_(1)
-        self.images.copy_(images)
-        self.tokens[: len(tokens)].copy_(tokens)
-        self.noise.copy_(noise)
+            images = images.to(self.images.device, non_blocking=self.images.is_cuda).div(255 / 2).sub_(1)
+        for buffer, source in (self.images, images), (self.tokens[: len(tokens)], tokens), (self.noise, noise):
+            buffer.copy_(source, non_blocking=buffer.is_cuda)
         self.length.fill_(self.image_rows + len(tokens))
 
     def action_table(self) -> Tensor:
