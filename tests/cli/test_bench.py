@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from trilith._bench import APPS_SUITES, NN_SUITES, SUITES, exact_gp, timing
+from trilith._bench import exact_gp, timing
+from trilith._bench.catalogue import APPS_SUITES, NN_SUITES, SUITES
 from trilith._dropin.switch import OVERRIDES, rerouted_calls
 
 

@@ -9,7 +9,6 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from trilith._bench import SUITES
 from trilith._bench.machine import device_name, free_bytes
 from trilith._bench.report import json_of, table_of
 from trilith._bench.suite import Series, Shape, Suite, label, measure, pooled
@@ -55,6 +54,8 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
 
 
 def _suites_named(name: str | None) -> list[Suite]:
+    from trilith._bench.catalogue import SUITES
+
     family = [suite for suite in SUITES if name in (None, suite.name.partition("-")[0])]
     suites = [suite for suite in SUITES if suite.name == name] or family
     if not suites:

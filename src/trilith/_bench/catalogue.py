@@ -1,0 +1,22 @@
+"""Every suite. It imports all of Trilith, so only `trilith bench` imports it."""
+
+from trilith._bench.apps import APPS_SUITES
+from trilith._bench.blas import BLAS_SUITES
+from trilith._bench.cholesky import CHOLESKY_SUITES
+from trilith._bench.gemm import GEMM_SUITES
+from trilith._bench.graph import GRAPH_SUITES
+from trilith._bench.nn import NN_SUITES
+from trilith._bench.pi05 import PI05_SUITES
+from trilith._bench.solve import SOLVE_SUITES
+
+SUITES = (
+    *CHOLESKY_SUITES,
+    *SOLVE_SUITES,
+    *GEMM_SUITES,
+    *BLAS_SUITES,
+    *NN_SUITES,
+    *APPS_SUITES,
+    *GRAPH_SUITES,
+    *PI05_SUITES,
+)
+"""A name's first word is its family's, unless a suite has that word for its whole name."""
