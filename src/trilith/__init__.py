@@ -4,6 +4,8 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from trilith import blas, graph, nn
+from trilith._check.case import CheckResult
+from trilith._check.functions import CheckReport, check
 from trilith._dropin.switch import Acceleration, accelerate
 from trilith._gemm.functions import linear, matmul, plan_gemm
 from trilith._gemm.plan import GemmPlan
@@ -18,8 +20,10 @@ from trilith._runtime.errors import (
     UncheckedDeviceError,
     UnsupportedDeviceError,
 )
+from trilith._runtime.gate import require_check
 from trilith._runtime.launcher import shutdown
 from trilith._runtime.pointers import from_pointer
+from trilith._runtime.version import VERSION as _VERSION
 from trilith.graph import Graph, Task
 from trilith.linalg import (
     CholeskyResult,
@@ -40,11 +44,13 @@ from trilith.linalg import (
     triangular_inverse,
 )
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 __all__ = [
     "Acceleration",
     "ArgumentError",
+    "CheckReport",
+    "CheckResult",
     "CholeskyResult",
     "CompileError",
     "DeviceInfo",
@@ -60,6 +66,7 @@ __all__ = [
     "UnsupportedDeviceError",
     "accelerate",
     "blas",
+    "check",
     "cholesky",
     "cholesky_ex",
     "cholesky_inverse",
@@ -77,6 +84,7 @@ __all__ = [
     "matmul",
     "nn",
     "plan_gemm",
+    "require_check",
     "shutdown",
     "solve_spd",
     "solve_spd_ex",

@@ -5,7 +5,7 @@ import sys
 import torch
 import typer
 
-from trilith._cli import bench, cholesky, run, serve
+from trilith._cli import bench, check, cholesky, run, serve
 from trilith._cli.console import CommandError, remark
 from trilith._runtime.errors import TrilithError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(cholesky.cholesky)
+app.command()(check.check)
 app.command()(bench.bench)
 app.command(context_settings=run.PARSING)(run.run)
 app.command()(serve.serve)

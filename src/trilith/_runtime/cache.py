@@ -30,8 +30,13 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 
 def directory() -> Path:
     """Where entries are kept."""
+    return root() / _FORMAT
+
+
+def root() -> Path:
+    """Trilith's folder for all that can be made again."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
-    return Path(os.environ.get("TRILITH_CACHE_DIR") or user_cache / "trilith") / _FORMAT
+    return Path(os.environ.get("TRILITH_CACHE_DIR") or user_cache / "trilith")
 
 
 def _with_digest(content: bytes) -> bytes:

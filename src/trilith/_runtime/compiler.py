@@ -9,13 +9,20 @@ from trilith._runtime.kernel import Kernel
 _OPTIONS = {"std": "c++17", "device_as_default_execution_space": True, "lineinfo": True}
 
 
+def nvrtc_version() -> str:
+    """Load the compiler, or say why that cannot be done."""
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError as error:
+        raise CompileError(f"NVRTC, which comes with PyTorch's CUDA build, could not be loaded: {error}") from error
+    return f"{major}.{minor}"
+
+
 def target_for(capability: tuple[int, int], *, portable: bool = False) -> str:
     """Machine code ("sm_80") where NVRTC knows the GPU; else PTX ("compute_80"), which the driver finishes."""
     wanted = 10 * capability[0] + capability[1]
-    try:
-        _, known = nvrtc.nvrtcGetSupportedArchs()
-    except RuntimeError as error:
-        raise CompileError(f"NVRTC, which comes with PyTorch's CUDA build, could not be loaded: {error}") from error
+    nvrtc_version()
+    _, known = nvrtc.nvrtcGetSupportedArchs()
     if portable or wanted not in known:
         return f"compute_{max(number for number in known if number <= wanted)}"
     return "sm_90a" if wanted == 90 else f"sm_{wanted}"
@@ -24,7 +31,7 @@ def target_for(capability: tuple[int, int], *, portable: bool = False) -> str:
 def image_of(kernel: Kernel, target: str) -> bytes:
     """The kernel's cubin or PTX, from the disk cache if it is there."""
     source = kernel.source()
-    key = repr((nvrtc.nvrtcVersion()[1:], target, _OPTIONS, source))
+    key = repr((nvrtc_version(), target, _OPTIONS, source))
     return cached(key, lambda: _compile(source, kernel.entry, target))
 
 

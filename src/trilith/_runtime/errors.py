@@ -32,7 +32,7 @@ class UnsupportedDeviceError(TrilithError):
 
 
 class UncheckedDeviceError(TrilithError):
-    """A self-check is required, and this GPU has not passed one."""
+    """This GPU has failed the self-check, or has not passed one that is required."""
 
 
 class GraphError(TrilithError):

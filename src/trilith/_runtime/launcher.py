@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trilith._runtime import gate
 from trilith._runtime.allocation import allocator_for
 from trilith._runtime.device import DeviceInfo, describe_gpu
 from trilith._runtime.kernel import Kernel
@@ -25,7 +26,7 @@ class Launcher:
         self.unloads = 0
         """A CUDA graph that was captured at a lower count must not be replayed."""
         self._loaded: dict[tuple[Kernel | TritonKernel, int], Any] = {}
-        self._loading = threading.Lock()
+        self._loading: dict[Kernel | TritonKernel, threading.Lock] = {}  # one each, so that they compile side by side
         self._bound = functools.lru_cache(maxsize=4096)(self._bind)  # PyTorch's allocator keeps to the same addresses
 
     def runs_kernels_on(self, tensor: Tensor) -> bool:
@@ -42,6 +43,8 @@ class Launcher:
 
     def run_picked(self, launches: Launches, device: int, picked: tuple[int, ...]) -> None:
         """The same, with the values as `launches.pick` gives them."""
+        if gate.is_required:
+            gate.admit(device)
         if launches.workspace_words:
             # PyTorch may reuse it once it is dropped, but only for later work on this stream.
             workspace = allocator_for(device)((launches.workspace_words,), (1,), torch.int32)
@@ -51,11 +54,10 @@ class Launcher:
 
     def unload(self) -> None:
         """Free every loaded kernel."""
-        with self._loading:
-            self.unloads += 1
-            self._bound.cache_clear()
-            while self._loaded:
-                self._loaded.popitem()[1].unload()
+        self.unloads += 1
+        self._bound.cache_clear()
+        while self._loaded:
+            self._loaded.popitem()[1].unload()
 
     def _queue(self, launches: Launches, device: int, picked: tuple[int, ...], workspace: int) -> None:
         stream = torch._C._cuda_getCurrentRawStream(device)
@@ -69,7 +71,7 @@ class Launcher:
     def _load(self, kernel: Kernel | TritonKernel, device: int) -> Any:
         if loaded := self._loaded.get((kernel, device)):  # without the lock, which a compilation holds for long
             return loaded
-        with self._loading:
+        with self._loading.setdefault(kernel, threading.Lock()):
             if (kernel, device) not in self._loaded:
                 load = _load_triton if isinstance(kernel, TritonKernel) else _load_cuda
                 self._loaded[kernel, device] = load(kernel, device, self.describe(device), self._acting_as is not None)

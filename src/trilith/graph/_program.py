@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.cuda import CUDAGraph
 
-from trilith._runtime import launcher
+from trilith._runtime import gate, launcher
 from trilith._runtime.errors import GraphError
 from trilith.graph._nodes import Node, Structure
 from trilith.graph._placement import check_replayable, gpu_of, held_by
@@ -41,6 +41,7 @@ class Program:
         self._lasting = LastingResults()
         self._arguments = tensors_in([step.arguments(None) for step in self._steps])
         self._addressed: list[Tensor] = []
+        self._gpu_index = -1
 
     @classmethod
     def by_running(cls, structure: Structure, policy: StreamPolicy) -> "Program":
@@ -60,6 +61,8 @@ class Program:
         if self.captured is None:
             self._publish_plain(call_in_order(self._steps))
         else:
+            if gate.is_required:
+                gate.admit(self._gpu_index)
             self.captured.replay()
         self.last_run = next(_clock)
         return True
@@ -92,6 +95,7 @@ class Program:
         from trilith.graph._capture import capture  # it imports the CUDA driver
 
         self.captured, results = capture(self._steps, self._schedule, gpu, is_warm)
+        self._gpu_index = gpu.index
         # A replay uses these addresses, even if a list is emptied or a tensor's `.data` is replaced.
         used = tensors_in([self._arguments, results, *map(held_by, self._steps)])
         self._addressed = [tensor.detach() for tensor in used]

@@ -5,6 +5,7 @@ The entries that an operator does not read have a zero derivative, and NaN in th
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from trilith._runtime.derivatives import Changes, Wanted, derivatives_of
 from trilith._runtime.operators import OPERATORS
@@ -81,23 +82,23 @@ def _cholesky_inverse_tangent(tangents: tuple[Tensor, None], factor: Tensor, inv
     return -(half + half.mT)
 
 
-OF_SOLVE_TRIANGULAR = derivatives_of(
+OF_SOLVE_TRIANGULAR: type[Function] = derivatives_of(
     "solve_triangular", lambda x, a, _b, *flags: (a, x, *flags), _solve_gradients, _solve_tangent
 )
-OF_CHOLESKY_SOLVE = derivatives_of(
+OF_CHOLESKY_SOLVE: type[Function] = derivatives_of(
     "cholesky_solve",
     lambda x, factor, _b, upper: (factor, x, upper),
     _cholesky_solve_gradients,
     _cholesky_solve_tangent,
 )
 # It is a solve on the left, for the constant identity.
-OF_TRIANGULAR_INVERSE = derivatives_of(
+OF_TRIANGULAR_INVERSE: type[Function] = derivatives_of(
     "triangular_inverse",
     lambda x, a, upper, unitriangular: (a, x, upper, True, unitriangular),
     _solve_gradients,
     _solve_tangent,
 )
-OF_CHOLESKY_INVERSE = derivatives_of(
+OF_CHOLESKY_INVERSE: type[Function] = derivatives_of(
     "cholesky_inverse",
     lambda inverse, factor, upper: (factor, inverse, upper),
     _cholesky_inverse_gradient,

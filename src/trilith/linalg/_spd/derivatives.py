@@ -4,6 +4,7 @@ A and its changes count as symmetric: gradients are symmetric, and only a tangen
 """
 
 from torch import Tensor
+from torch.autograd import Function
 
 from trilith._runtime.derivatives import Changes, Wanted, derivatives_of
 from trilith._runtime.operators import OPERATORS
@@ -74,14 +75,18 @@ def _log_prob_tangent(tangents: Changes, a: Tensor, factor: Tensor, columns: Ten
     return minus(through_a, None if columns_tangent is None else (x * columns_tangent).sum(-2))
 
 
-OF_SOLVE = derivatives_of("solve_spd", lambda x, a, factor, _b: (a, factor, x), _solve_gradients, _solve_tangent)
-OF_INVERSE = derivatives_of(
+OF_SOLVE: type[Function] = derivatives_of(
+    "solve_spd", lambda x, a, factor, _b: (a, factor, x), _solve_gradients, _solve_tangent
+)
+OF_INVERSE: type[Function] = derivatives_of(
     "invert_spd",
     lambda inverse, *_arguments: (inverse,),
     lambda _wanted, gradient, inverse: (_change_of_inverse(gradient, inverse),),
     lambda tangents, inverse: _change_of_inverse(tangents[0], inverse),
 )
-OF_LOGDET = derivatives_of("logdet_spd", lambda _, *arguments: arguments, _logdet_gradient, _logdet_tangent)
-OF_LOG_PROB = derivatives_of(
+OF_LOGDET: type[Function] = derivatives_of(
+    "logdet_spd", lambda _, *arguments: arguments, _logdet_gradient, _logdet_tangent
+)
+OF_LOG_PROB: type[Function] = derivatives_of(
     "gaussian_log_prob", lambda _, *arguments: arguments, _log_prob_gradients, _log_prob_tangent
 )

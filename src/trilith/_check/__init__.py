@@ -1,0 +1,1 @@
+"""Known-answer checks of every kernel on one GPU."""

@@ -1,0 +1,13 @@
+"""Every case, by family. A test requires that together they reach every kernel."""
+
+from trilith._check import factors, products, transformer
+
+FAMILIES = {
+    "Cholesky": factors.CHOLESKY,
+    "solves": factors.SOLVES,
+    "products": products.PRODUCTS,
+    "level 3": products.LEVEL_3,
+    "rows": transformer.ROWS,
+    "attention": transformer.ATTENTION,
+    "pi0.5": transformer.EXPERT,
+}

@@ -1,0 +1,66 @@
+"""Cases for products and level 3."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, bfloat16, float16, float32, float64
+from torch import float8_e4m3fn as float8
+from torch.nn.functional import gelu
+
+from trilith import blas
+from trilith._check.case import Case, name_of, normal
+from trilith._gemm.functions import linear, matmul
+
+_PACKED = 1031, 1043, 1027  # large enough for FP16 planes
+
+
+def _product(m: int, n: int, k: int, dtype: torch.dtype) -> Case:
+    inputs = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype)
+    return Case(name_of("matmul", dtype, m, n, k), matmul, torch.matmul, inputs)
+
+
+def _layer(m: int, n: int, k: int, dtype: torch.dtype) -> Case:
+    """With every part of the epilogue."""
+
+    def ours(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+        return linear(x, weight, bias, x_scale=k**-0.5, activation="gelu_tanh", residual=residual, out_dtype=bias.dtype)
+
+    def exact(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+        return residual + gelu(x @ weight.mT * k**-0.5 + bias, approximate="tanh")
+
+    wide = float16 if dtype == float8 else dtype
+    inputs = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype), normal(n, dtype=wide), normal(m, n, dtype=wide)
+    return Case(name_of("linear", dtype, m, n, k), ours, exact, inputs)
+
+
+def _in_mixed_units(a: Tensor, b: Tensor) -> Tensor:
+    """Powers of two change no digit of the product."""
+    units = a.new_tensor([2.0 ** (column % 61 - 30) for column in range(len(b))])
+    return matmul(a * units, b / units[:, None])
+
+
+PRODUCTS = (
+    _product(*_PACKED, float32),
+    _product(*_PACKED, float32)._replace(name="matmul, in mixed units", ours=_in_mixed_units),
+    _product(*_PACKED, float32)._replace(
+        name="matmul, fast precision", ours=partial(matmul, precision="fast"), rounds_as=float16
+    ),
+    *(_product(131, 77, 203, dtype) for dtype in (float64, float32, float16, bfloat16)),
+    *(_layer(*size, dtype) for dtype in (float16, bfloat16, float8) for size in ((10, 200, 4112), (531, 2056, 528))),
+)
+
+_SQUARE, _TALL = normal(131, 131, dtype=float32), normal(131, 77, dtype=float32)
+
+LEVEL_3 = (
+    Case("geam", lambda a, b: blas.geam(a, b.mT, alpha=2, beta=3), lambda a, b: 2 * a + 3 * b.mT, [_SQUARE] * 2),
+    Case(
+        "gemm_batched",
+        ours=lambda a, b: blas.gemm_batched([a, b], [b, a]),
+        exact=lambda a, b: [a @ b, b @ a],
+        inputs=[_SQUARE] * 2,
+    ),
+    Case("symm", partial(blas.symm, upper=False), lambda a, b: (a.tril() + a.tril(-1).mT) @ b, [_SQUARE, _TALL]),
+    Case("trmm", partial(blas.trmm, upper=True), lambda a, b: a.triu() @ b, [_SQUARE, _TALL]),
+    Case("syrk", partial(blas.syrk, upper=False, beta=1), lambda a, c: (a @ a.mT).tril() + c, [_TALL, _SQUARE]),
+    Case("syr2k", partial(blas.syr2k, upper=True), lambda a, b: (a @ b.mT + b @ a.mT).triu(), [_TALL] * 2),
+)

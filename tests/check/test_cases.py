@@ -1,0 +1,61 @@
+import re
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import torch
+from support.compiling import Recorder
+
+import trilith
+from trilith._check.case import Case, judge, normal
+from trilith._check.catalogue import FAMILIES
+from trilith._runtime import launcher
+
+CPU = torch.device("cpu")
+CASES = {case.name: case for cases in FAMILIES.values() for case in cases}
+ENTRIES = {".cu": r"__global__ void (?:__launch_bounds__\(.*\)\s)?(\w+)\(", ".py": r"triton\.jit\ndef (\w+_kernel)\("}
+
+
+def test_the_cases_reach_every_kernel(monkeypatch):
+    monkeypatch.setattr(launcher, "current", recorder := Recorder("sm_90"))
+    for case in CASES.values():
+        case.ours(*(draw(torch.Generator()) for draw in case.inputs))
+    sources = [path for path in Path(trilith.__file__).parent.rglob("*") if path.suffix in ENTRIES]
+    entries = {entry for path in sources for entry in re.findall(ENTRIES[path.suffix], path.read_text())}
+    assert {getattr(kernel, "entry", None) or kernel.function.__name__ for kernel in recorder.kernels} == entries
+
+
+@pytest.mark.parametrize(("architecture", "is_skipped"), [("sm_86", True), ("sm_89", False)])
+def test_what_a_gpu_is_too_old_for_is_skipped_and_no_failure(architecture, is_skipped, monkeypatch):
+    monkeypatch.setattr(launcher, "current", Recorder(architecture))  # it computes nothing, so nothing is right
+    result = judge("", CASES["quantize_fp8"], CPU, 0)
+    assert (result.is_skipped, result.has_failed) == (is_skipped, not is_skipped)
+    assert ("needs sm_89" in result.remark) == is_skipped
+
+
+@pytest.mark.parametrize("wrong", [1e-4, torch.nan, torch.inf])
+def test_one_wrong_entry_in_any_part_fails(wrong):
+    def ours(x):
+        spoilt = x.clone()
+        spoilt[500, 500] += wrong
+        return x, spoilt
+
+    case = Case("copy", lambda x: (x, x), lambda x: (x, x), [normal(1000, 1000, dtype=torch.float32)])
+    assert not judge("", case, CPU, 0).has_failed
+    assert judge("", case._replace(ours=ours), CPU, 0).has_failed
+
+
+def test_an_error_is_a_failure_unless_it_is_a_lack_of_memory():
+    def raising(error):
+        return CASES["add_"]._replace(ours=Mock(side_effect=error))
+
+    result = judge("", raising(trilith.LaunchError("refused\nat length")), CPU, 0)
+    assert (result.has_failed, result.remark) == (True, "refused")
+    with pytest.raises(torch.OutOfMemoryError):
+        judge("", raising(torch.OutOfMemoryError()), CPU, 0)
+
+
+def test_fast_precision_would_not_pass_for_full(emulator):
+    fast = CASES["cholesky, fast precision"]
+    result = judge("", fast._replace(rounds_as=None), CPU, 0)
+    assert result.limit < result.error < judge("", fast._replace(ours=fast.exact), CPU, 0).limit
