@@ -1,5 +1,6 @@
 import json
 import math
+import os
 from pathlib import Path
 
 import pytest
@@ -125,3 +126,34 @@ def test_the_policy_and_its_rival_give_the_same_actions(command):
     (bf16, compiled), (fp16, _), (fp8, _), (inferred, sampled) = errors
     assert 0 < fp16 < bf16 < 1.5 * compiled < fp8 < 0.1
     assert max(inferred, sampled) < 0.1
+
+
+def errors_in(report):
+    return {series["suite"]: [case["errors"]["trilith"] for case in series["cases"]] for series in report["series"]}
+
+
+def test_hard_matrices_show_breakdowns_and_the_condition_s_effect(command, quick_device):
+    run = command(f"bench hard --shape 64x100 --shape 64x999999999 --device {quick_device} --json -")
+    errors = errors_in(json.loads(run.output))
+    assert errors["hard-breakdown"] == errors["hard-breakdown-fast"] == [0, 1]
+    assert 0 < errors["hard-spectrum-fast"][0] < 1e-4
+    assert errors["hard-spectrum-fast"][1] is None
+
+
+def test_real_matrices_are_one_series_with_the_log_determinant_s_error(command, quick_device):
+    (series,) = json.loads(command(f"bench real --shape 30 --shape 99x100 --device {quick_device} --json -").output)[
+        "series"
+    ]
+    assert len(series["cases"]) == 3
+    for case in series["cases"]:
+        assert 0 < case["errors"]["trilith"] < 2.5e-7
+        assert 0 < case["other_errors"]["logdet"]["trilith"] < 1e-2
+
+
+def test_the_host_s_suites_give_right_results_and_leave_the_cache_s_folder_set(command, quick_device):
+    folder = os.environ["TRILITH_CACHE_DIR"]
+    errors = errors_in(
+        json.loads(command(f"bench host --shape 16 --shape 2x4 --device {quick_device} --json -").output)
+    )
+    assert [0 < error < 3e-7 for (error,) in errors.values()] == [True] * 4
+    assert os.environ["TRILITH_CACHE_DIR"] == folder

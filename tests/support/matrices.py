@@ -2,6 +2,8 @@
 
 import torch
 
+from trilith._bench.matrices import rbf, sorted_rbf, with_spectrum
+
 # For a batch of two or more: an order for each kernel, and none a multiple of its block.
 ORDERS = {"in_warp": 13, "in_block": 70, "tile_graph": 310}
 
@@ -10,20 +12,6 @@ def damped_gram(*batch, n, rank=None, damping=0.01):
     x = torch.randn(*batch, n, rank or n, dtype=torch.float64)
     gram = mirrored(x @ x.mT)  # on some processors the product is not exactly symmetric
     return gram / max(1, rank or n) + damping * torch.eye(n)
-
-
-def rbf(points, length, noise):
-    distances = torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist")
-    return torch.exp(-0.5 * (distances / length) ** 2) + noise * torch.eye(points.shape[-2], dtype=torch.float64)
-
-
-def sorted_rbf(n, noise):
-    return rbf(torch.rand(n, 1, dtype=torch.float64).sort(0).values, 0.1, noise)
-
-
-def with_spectrum(eigenvalues):
-    basis = torch.linalg.qr(torch.randn(len(eigenvalues), len(eigenvalues), dtype=torch.float64)).Q
-    return basis * eigenvalues @ basis.mT
 
 
 def with_scaled_rows(a, decades):

@@ -5,6 +5,8 @@ from trilith._bench.blas import BLAS_SUITES
 from trilith._bench.cholesky import CHOLESKY_SUITES
 from trilith._bench.gemm import GEMM_SUITES
 from trilith._bench.graph import GRAPH_SUITES
+from trilith._bench.hard import HARD_SUITES
+from trilith._bench.host import HOST_SUITES
 from trilith._bench.nn import NN_SUITES
 from trilith._bench.pi05 import PI05_SUITES
 from trilith._bench.solve import SOLVE_SUITES
@@ -18,5 +20,7 @@ SUITES = (
     *APPS_SUITES,
     *GRAPH_SUITES,
     *PI05_SUITES,
+    *HARD_SUITES,
+    *HOST_SUITES,
 )
 """A name's first word is its family's, unless a suite has that word for its whole name."""

@@ -58,6 +58,14 @@ def _workload(
     return Workload(inputs=[(factor, right_side(factor)) for factor in factors], calls=calls, error=error)
 
 
+def _in_mixed_units(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
+    """Such a factor is solved in FP64 arithmetic."""
+    workload = _workload(_SOLVE_TRIANGULAR, _n_columns, shape, dtype, device)
+    for factor, _ in workload.inputs:
+        factor *= torch.logspace(-6, 6, shape[1], device=device)[:, None]
+    return workload
+
+
 def _suite(name: str, calls: Calls, right_side: Callable[[Tensor], Tensor]) -> Suite:
     return Suite(
         name=f"solve-{name}",
@@ -77,4 +85,7 @@ SOLVE_SUITES = (
     _suite("matrix", _CHOLESKY_SOLVE, _n_columns),
     _suite("triangular", _SOLVE_TRIANGULAR, _n_columns),
     _suite("inverse", _CHOLESKY_INVERSE, _identity),
+    _suite("triangular", _SOLVE_TRIANGULAR, _n_columns)._replace(
+        name="hard-units", shapes=((1, 4096),), cpu_shapes=((1, 64),), dtypes=(torch.float32,), workload=_in_mixed_units
+    ),
 )

@@ -52,10 +52,14 @@ class Launcher:
         else:
             self._queue(launches, device, picked, 0)
 
+    def forget_addresses(self) -> None:
+        """Have each call prepare its launches again."""
+        self._bound.cache_clear()
+
     def unload(self) -> None:
         """Free every loaded kernel."""
         self.unloads += 1
-        self._bound.cache_clear()
+        self.forget_addresses()
         while self._loaded:
             self._loaded.popitem()[1].unload()
 

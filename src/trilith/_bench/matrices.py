@@ -1,0 +1,43 @@
+"""Matrices that are hard to factor, in float64. Those from public data need the `apps` extra."""
+
+import torch
+from torch import Tensor
+
+
+def rbf(points: Tensor, length: float, noise: float) -> Tensor:
+    """The covariance of a Gaussian process."""
+    distances = torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist")
+    return torch.exp(-0.5 * (distances / length) ** 2) + noise * torch.eye(points.shape[-2], dtype=torch.float64)
+
+
+def sorted_rbf(n: int, noise: float) -> Tensor:
+    """On random points of [0, 1] in order, so that neighbouring rows are almost equal."""
+    return rbf(torch.rand(n, 1, dtype=torch.float64).sort(0).values, 0.1, noise)
+
+
+def with_spectrum(eigenvalues: Tensor) -> Tensor:
+    """In a random basis."""
+    basis: Tensor = torch.linalg.qr(eigenvalues.new_empty(len(eigenvalues), len(eigenvalues)).normal_()).Q
+    return basis * eigenvalues @ basis.mT
+
+
+def co2_kernel(noise: float) -> Tensor:
+    """Weekly CO2 at Mauna Loa (Keeling and Whorf), with a length scale of one year."""
+    from statsmodels.datasets import co2
+
+    weeks = co2.load().data["co2"].dropna().index
+    return rbf(torch.tensor((weeks - weeks[0]).days.to_numpy() / 365.25)[:, None], 1.0, noise)
+
+
+def digits_kernel(noise: float = 1e-4) -> Tensor:
+    """UCI's optical digits (Alpaydin and Kaynak)."""
+    from sklearn.datasets import load_digits
+
+    return rbf(torch.tensor(load_digits().data) / 16, 3.0, noise)
+
+
+def breast_cancer_covariance() -> Tensor:
+    """The Wisconsin data (Wolberg, Street and Mangasarian). Its diagonal spans eleven decades."""
+    from sklearn.datasets import load_breast_cancer
+
+    return torch.tensor(load_breast_cancer().data).T.cov()
