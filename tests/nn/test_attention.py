@@ -13,8 +13,8 @@ import trilith
 from trilith import nn
 from trilith._runtime import launcher
 from trilith._runtime.triton_compiler import compile_for
-from trilith.nn._attention_launches import attend
-from trilith.nn._attention_plan import AttentionSizes, plan_attention
+from trilith.nn._attention.launches import attend
+from trilith.nn._attention.plan import AttentionSizes, plan_attention
 
 
 @pytest.fixture(params=["sm_90", "sm_86", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -1,7 +1,7 @@
 """Fused transformer operators, for inference. Arithmetic is float32, whatever the tensors' types."""
 
 from trilith.nn._activations import geglu, gelu, quantize_fp8, silu
-from trilith.nn._attention import attention
+from trilith.nn._attention.function import attention
 from trilith.nn._norms import add_rms_norm_, layer_norm, rms_norm
 from trilith.nn._patches import patchify
 from trilith.nn._rope import rope_cache

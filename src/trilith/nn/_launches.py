@@ -18,7 +18,7 @@ from trilith._runtime.device import DeviceInfo
 from trilith._runtime.layouts import batch_stride, overlap
 from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
 from trilith.nn import _pointwise_kernels as pointwise
-from trilith.nn._attention_launches import attend
+from trilith.nn._attention.launches import attend
 from trilith.nn._definition import squares_of
 from trilith.nn._norm_kernels import Norm, norm_kernel, wide_norm_kernel
 from trilith.nn._rope_kernels import Rope, rope_kernel

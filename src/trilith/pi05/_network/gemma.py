@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trilith import nn
 from trilith._runtime import launcher
-from trilith.nn._attention_launches import attend
+from trilith.nn._attention.launches import attend
 from trilith.pi05._network.projection import Projection, Storage
 from trilith.pi05._weights import GemmaLayer
 

@@ -13,8 +13,9 @@ from trilith._runtime.arguments import Count, Fixed, Number, Pointer, TileMap
 from trilith._runtime.device import DeviceInfo, starts_early
 from trilith._runtime.sequence import Launches
 from trilith._runtime.triton_kernel import triton_launch
-from trilith.nn._attention_kernels import Attention, Heads, Parts, Tiling, attention_kernel, join_kernel
-from trilith.nn._attention_plan import AttentionSizes, plan_attention
+from trilith.nn._attention.kernels import attention_kernel, join_kernel
+from trilith.nn._attention.plan import AttentionSizes, plan_attention
+from trilith.nn._attention.records import Attention, Heads, Parts, Tiling
 
 _VECTOR = 8  # 16-bit elements
 _MAX_MAPPED = 1 << 28
@@ -34,17 +35,17 @@ def attend(
 ) -> None:
     """Each is (batch, tokens, heads, head size); `out` may be exactly `q`. `valid` has one length, or one a member.
 
-    `fresh_keys` is a promise, which the kernels' `Attention` states.
+    `fresh_keys` promises that recent kernels write only so many first keys and values, and not `valid`.
     """
     if out.numel():
         operands = {"out": out, "q": q, "k": k, "v": v, "valid": valid, "scale": scale, "out_scale": out_scale}
         described, values = describe(operands.items())
         device = out.get_device()
-        launcher.current.run(launches_for(described, fresh_keys, launcher.current.describe(device)), device, values)
+        launcher.current.run(_launches_for(described, fresh_keys, launcher.current.describe(device)), device, values)
 
 
 @functools.lru_cache(maxsize=4096)
-def launches_for(described: Described, fresh_keys: int | None, device: DeviceInfo) -> Launches:
+def _launches_for(described: Described, fresh_keys: int | None, device: DeviceInfo) -> Launches:
     """One kernel, or two if the keys are split."""
     layouts = {name: Layout(*fields) for name, *fields in described}
     check_device_supports(device, [layout.dtype for layout in layouts.values() if layout.dtype])
@@ -58,7 +59,7 @@ def launches_for(described: Described, fresh_keys: int | None, device: DeviceInf
         mapped = problem._replace(k=k, v=v)
 
     part_keys = plan.step * cdiv(keys, plan.step * plan.parts)
-    tiling = Tiling._make([*map(Fixed, plan[:3] + sizes.widths), Count(part_keys)])
+    tiling = Tiling._make([*map(Fixed, (plan.rows, plan.step, plan.fresh_step, *sizes.widths)), Count(part_keys)])
     programs = sizes.tiles(plan.rows) * plan.parts
     parts = _parts(plan.parts, queries, heads, channels)
     arguments = mapped, tiling, parts, starts_early(device)

@@ -1,0 +1,1 @@
+"""Attention: the public function, its plan, its launches and its kernels."""

@@ -1,0 +1,133 @@
+"""Attention with a running softmax, so that no logits go to memory.
+
+The query heads that share a key head are further rows of one problem. Where that leaves too few programs the keys are
+split into parts, whose results a second kernel weighs against each other.
+"""
+
+import triton
+import triton.language as tl
+
+from trilith._gemm.kernels.matrices import Span, span
+from trilith._gemm.kernels.stream import await_earlier_work, invite_later_work, prefetch
+from trilith.nn._attention.memory import load, load_by_maps, load_keys, prefetch_keys, starts_of, store, valid_end
+from trilith.nn._attention.records import Attention, Parts, Task, Tiling
+from trilith.nn._attention.softmax import LOWEST, Softmax, with_step, without_keys
+from trilith.nn._kernel_steps import unscaling
+
+
+@triton.jit
+def attention_kernel(problem: Attention, tiling: Tiling, parts: Parts, starts_early: tl.constexpr) -> None:
+    """Attend from a tile of rows to a part of the keys."""
+    index, row_count = tl.program_id(0), problem.queries * problem.group
+    tiles = tl.cdiv(row_count, tiling.rows)
+    rows, index = span(index % tiles * tiling.rows, tiling.rows, row_count), index // tiles
+    part, index = index % parts.count, index // parts.count
+    key_head, member = index % problem.key_heads, index // problem.key_heads
+    tokens, heads = rows.indices // problem.group, key_head * problem.group + rows.indices % problem.group
+
+    task = Task(member, key_head, part, starts_of(problem.q, member, tokens, heads), rows.inside)
+    if tiling.fresh_step == 0:
+        softmax = _attend_in_steps(task, problem, tiling, parts.results.data is not None, starts_early)
+    else:
+        softmax = _attend_at_once(task, problem, tiling, starts_early)
+
+    if parts.results.data is None:
+        out, factors = problem.out, _divided(_out_factor(member, problem), softmax.total)
+    else:
+        member = member * parts.count + part
+        out, factors = parts.results, tl.where(softmax.total == 0, 0.0, 1 / softmax.total)
+    store(out, starts_of(out, member, tokens, heads), rows.inside, softmax.sums, factors, problem, tiling)
+    if parts.results.data is not None:
+        log_totals = softmax.largest + tl.log2(softmax.total)
+        tl.store(starts_of(parts.log_totals, member, tokens, heads), log_totals, rows.inside)
+
+
+@triton.jit
+def join_kernel(
+    problem: Attention, parts: Parts, most_parts: tl.constexpr, width: tl.constexpr, starts_early: tl.constexpr
+) -> None:
+    """Weigh the parts' results for one head of one token."""
+    index, head_count = tl.program_id(0), problem.key_heads * problem.group
+    head, index = index % head_count, index // head_count
+    token, member = index % problem.queries, index // problem.queries
+    each, channels = span(0, most_parts, parts.count), span(0, width, problem.channels)
+    members = (member * parts.count + each.indices)[:, None]
+    results_at = starts_of(parts.results, members, token, head) + channels.indices[None, :]
+    log_totals_at = starts_of(parts.log_totals, members, token, head)
+
+    invite_later_work(starts_early)
+    if starts_early and problem.out_scale is not None:
+        prefetch(problem.out_scale, tl.program_id(0) == 0)
+    await_earlier_work(starts_early, False)
+    factor = _out_factor(member, problem)
+    results = tl.load(results_at, each.inside[:, None] & channels.inside[None, :], other=0.0)
+    log_totals = tl.load(log_totals_at, each.inside[:, None], other=-float("inf"))
+    weights = tl.exp2(log_totals - tl.maximum(tl.max(log_totals), LOWEST))
+    joined = tl.sum(results * weights, 0) * _divided(factor, tl.sum(weights))
+    out_at = starts_of(problem.out, member, token, head) + channels.indices.to(tl.int64) * problem.out.channel_stride
+    tl.store(out_at, joined.to(problem.out.data.dtype.element_ty), channels.inside)
+
+
+@triton.jit
+def _attend_in_steps(
+    task: Task, problem: Attention, tiling: Tiling, is_split: tl.constexpr, starts_early: tl.constexpr
+) -> Softmax:
+    first = task.part * tiling.part_keys
+    if starts_early and is_split:
+        invite_later_work(starts_early)
+        prefetch_keys(problem.k, task, span(first, tiling.step, problem.keys), problem, tiling)
+        prefetch_keys(problem.v, task, span(first, tiling.step, problem.keys), problem, tiling)
+    if starts_early and problem.out_scale is not None:
+        prefetch(problem.out_scale, tl.program_id(0) == 0)
+    await_earlier_work(starts_early, not is_split)
+    q = load(problem.q, task.q_starts, task.has_query, problem, tiling)
+    softmax, end = without_keys(q), valid_end(task.member, first + tiling.part_keys, problem)
+
+    # It is the first step that is short, so that none reads beyond the valid keys, where NaN may be.
+    steps = tl.cdiv(tl.maximum(end - first, 0), tiling.step)
+    for start in range(end - steps * tiling.step, end, tiling.step):
+        indices = start + tl.arange(0, tiling.step)
+        keys = Span(indices, indices >= first)
+        if problem.k.maps is None:
+            k, v = load_keys(task, keys, problem, tiling)
+        else:
+            k, v = load_by_maps(problem.k, task, start, tiling), load_by_maps(problem.v, task, start, tiling)
+        softmax = with_step(softmax, q, k, v, keys, problem.scale)
+    return softmax
+
+
+@triton.jit
+def _attend_at_once(task: Task, problem: Attention, tiling: Tiling, starts_early: tl.constexpr) -> Softmax:
+    """All parts but the first load their keys while earlier work still runs."""
+    invite_later_work(starts_early)
+    if task.part == 0:
+        fresh = span(0, tiling.fresh_step, valid_end(task.member, problem.fresh_keys, problem))
+        await_earlier_work(starts_early, False)
+        fresh_k, fresh_v = load_keys(task, fresh, problem, tiling)
+        softmax = _only_step(task, fresh_k, fresh_v, fresh, problem, tiling)
+    else:
+        first = problem.fresh_keys + (task.part - 1) * tiling.step
+        keys = span(first, tiling.step, valid_end(task.member, problem.keys, problem))
+        k, v = load_keys(task, keys, problem, tiling)
+        await_earlier_work(starts_early, False)
+        softmax = _only_step(task, k, v, keys, problem, tiling)
+    return softmax
+
+
+@triton.jit
+def _only_step(task: Task, k: tl.tuple, v: tl.tuple, keys: Span, problem: Attention, tiling: Tiling) -> Softmax:
+    q = load(problem.q, task.q_starts, task.has_query, problem, tiling)
+    return with_step(without_keys(q), q, k, v, keys, problem.scale)
+
+
+@triton.jit
+def _out_factor(member: tl.tensor, problem: Attention) -> tl.tensor:
+    """It is 0 if the member has no valid key."""
+    factor = 1.0 if problem.out_scale is None else unscaling(tl.load(problem.out_scale))
+    return tl.where(valid_end(member, problem.keys, problem) > 0, factor, 0.0)
+
+
+@triton.jit
+def _divided(factor: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Valid keys whose logits are all -Inf give NaN, as a plain softmax does."""
+    return tl.where(factor == 0, 0.0, factor / total)
