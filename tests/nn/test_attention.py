@@ -12,7 +12,10 @@ from support.transformer import assert_near, normal
 import trilith
 from trilith import nn
 from trilith._runtime import launcher
+from trilith._runtime.arguments import Fixed
 from trilith._runtime.triton_compiler import compile_for
+from trilith.nn._attention import launches
+from trilith.nn._attention.kernels import attention_kernel
 from trilith.nn._attention.launches import attend
 from trilith.nn._attention.plan import AttentionSizes, plan_attention
 
@@ -103,3 +106,23 @@ def test_the_largest_tiles_fit_in_shared_memory(architecture, dtype, monkeypatch
         nn.attention(*torch.empty(3, 2, 1024, 4, size, dtype=dtype))
     for kernel in recorder.kernels:
         assert compile_for(kernel, trilith.device_info(architecture)).shared_bytes > 0
+
+
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
+@pytest.mark.parametrize(("tokens", "keys"), [(1 << 28, 64), (1 << 29, 64), (1, 1 << 32)])
+def test_rows_and_keys_past_two_billion_are_counted_in_64_bits(architecture, tokens, keys, monkeypatch):
+    monkeypatch.setattr(launcher, "current", recorder := Recorder(architecture))
+    q, k = (torch.empty(1, *sizes, 8, dtype=torch.half, device="meta") for sizes in ((tokens, 8), (keys, 1)))
+    attend(q, q, k, k, None, 1.0, None)
+    (kernel,) = (kernel for kernel in recorder.kernels if kernel.function is attention_kernel)
+    assert compile_for(kernel, trilith.device_info(architecture)).cubin
+    assert any(getattr(record, "is_long", None) == Fixed(True) for record in kernel.signature)
+
+
+@pytest.mark.parametrize("keys", [40, 300])
+def test_counting_in_64_bits_changes_no_result(wide_device, keys, monkeypatch):
+    monkeypatch.setattr(launches, "_LONG", 1)
+    monkeypatch.setattr(launches, "_launches_for", launches._launches_for.__wrapped__)
+    q, k, v = operands(3, keys, 2, 1, 16, valid := [keys - 1, 7])
+    result = nn.attention(*(x.to(wide_device) for x in (q, k, v)), valid=torch.tensor(valid, device=wide_device))
+    assert_near(result, exact_attention(q, k, v, valid), slack=1e-3)

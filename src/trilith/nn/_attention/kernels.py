@@ -18,7 +18,8 @@ from trilith.nn._kernel_steps import unscaling
 @triton.jit
 def attention_kernel(problem: Attention, tiling: Tiling, parts: Parts, starts_early: tl.constexpr) -> None:
     """Attend from a tile of rows to a part of the keys."""
-    index, row_count = tl.program_id(0), problem.queries * problem.group
+    index_type: tl.constexpr = tl.int64 if tiling.is_long else tl.int32
+    index, row_count = tl.program_id(0).to(index_type), problem.queries.to(index_type) * problem.group
     tiles = tl.cdiv(row_count, tiling.rows)
     rows, index = span(index % tiles * tiling.rows, tiling.rows, row_count), index // tiles
     part, index = index % parts.count, index // parts.count

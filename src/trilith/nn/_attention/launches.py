@@ -18,7 +18,7 @@ from trilith.nn._attention.plan import AttentionSizes, plan_attention
 from trilith.nn._attention.records import Attention, Heads, Parts, Tiling
 
 _VECTOR = 8  # 16-bit elements
-_MAX_MAPPED = 1 << 28
+_LONG = 1 << 28  # from here 32 bits may not do, which is all that the copy engine's coordinates have
 _JOINING_WARPS = 2
 _NO_HEADS = Heads(None, None, None, None, None)
 
@@ -53,13 +53,14 @@ def _launches_for(described: Described, fresh_keys: int | None, device: DeviceIn
     mapped = problem = _problem(layouts, fresh_keys)
     itemsize = problem.q.data.dtype.itemsize
     sizes = AttentionSizes(members * key_heads, queries * heads // key_heads, keys, fresh_keys, channels, itemsize)
-    plan = plan_attention(sizes, device)
-    if device.has_wgmma and not plan.fresh_step and all(_can_be_mapped(layouts[name]) for name in "kv"):
+    plan, is_long = plan_attention(sizes, device), max(sizes.rows, keys) >= _LONG
+    if device.has_wgmma and not plan.fresh_step and not is_long and all(_can_be_mapped(layouts[name]) for name in "kv"):
         k, v = (_with_maps(getattr(problem, name), layouts[name], plan.step, sizes.widths) for name in "kv")
         mapped = problem._replace(k=k, v=v)
 
     part_keys = plan.step * cdiv(keys, plan.step * plan.parts)
-    tiling = Tiling._make([*map(Fixed, (plan.rows, plan.step, plan.fresh_step, *sizes.widths)), Count(part_keys)])
+    constants = map(Fixed, (plan.rows, plan.step, plan.fresh_step, *sizes.widths))
+    tiling = Tiling._make([*constants, Count(part_keys), is_long])
     programs = sizes.tiles(plan.rows) * plan.parts
     parts = _parts(plan.parts, queries, heads, channels)
     arguments = mapped, tiling, parts, starts_early(device)
@@ -101,9 +102,7 @@ def _can_be_mapped(layout: Layout) -> bool:
     if layout.dtype not in HALF_TYPES or not layout.is_aligned or layout.stride(-1) != 1 or 0 in layout.shape:
         return False
     strides = [stride for size, stride in zip(layout.shape[:-1], layout.strides, strict=False) if size > 1]
-    return (
-        all(stride > 0 and stride % _VECTOR == 0 for stride in strides) and max(*layout.shape, *strides) < _MAX_MAPPED
-    )
+    return all(stride > 0 and stride % _VECTOR == 0 for stride in strides) and max(*layout.shape, *strides) < _LONG
 
 
 def _with_maps(array: Heads, layout: Layout, step: int, widths: tuple[int, int]) -> Heads:

@@ -48,6 +48,8 @@ class Tiling(NamedTuple):
     extra_width: Any
     """A head is read in two pieces, since each must be a power of two: 72 channels as 64 and 16. It may be 0."""
     part_keys: Any
+    is_long: Any
+    """Rows and keys are counted in 64 bits."""
 
 
 class Parts(NamedTuple):
