@@ -126,6 +126,12 @@ def fetched(inputs: tl.tuple, place: Place, tiling: Tiling) -> tl.tuple:
 
 
 @triton.jit
+def pairs_of(values: tl.tensor) -> tl.tuple:
+    """The even columns, and the odd ones."""
+    return values.reshape(values.shape[0], values.shape[1] // 2, 2).split()
+
+
+@triton.jit
 def rounded_like(values: tl.tensor, matrices: Matrices) -> tl.tensor:
     """What would be read back, had the values been stored there."""
     return values.to(matrices.data.dtype.element_ty).to(tl.float32)

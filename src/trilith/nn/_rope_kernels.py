@@ -7,7 +7,7 @@ import triton.language as tl
 
 from trilith._gemm.kernels.matrices import Matrices, Place, Span, addresses
 from trilith._gemm.kernels.stream import await_earlier_work
-from trilith.nn._kernel_steps import Tiling, fetched, loaded, located, place_of, vector_span, with_columns
+from trilith.nn._kernel_steps import Tiling, fetched, loaded, located, pairs_of, place_of, vector_span, with_columns
 
 
 class Rope(NamedTuple):
@@ -38,7 +38,7 @@ def rope_kernel(rope: Rope, tiling: Tiling) -> None:
     token = (tl.zeros((), tl.int32) + place.member) % rope.tokens
     if rope.interleaved:
         heads, table, position = fetched((rope.qkv, rope.table, rope.position), place, tiling)
-        a, b = _pairs_of(heads)
+        a, b = pairs_of(heads)
         a, b = _rotated(rope, place, a, b, table)
         _distribute(rope, place, tl.join(a, b).reshape(tiling.height, tiling.width), token, position)
     else:
@@ -53,11 +53,6 @@ def rope_kernel(rope: Rope, tiling: Tiling) -> None:
 
 
 @triton.jit
-def _pairs_of(values: tl.tensor) -> tl.tuple:
-    return values.reshape(values.shape[0], values.shape[1] // 2, 2).split()
-
-
-@triton.jit
 def _halves_of(place: Place, column_tile: tl.tensor, half: tl.tensor, tiling: Tiling) -> tl.tuple:
     """The channels that a tile's pairs have in each half of a head."""
     pairs = vector_span(column_tile * (tiling.width // 2), tiling.width // 2, half, tiling.vector // 2)
@@ -66,7 +61,7 @@ def _halves_of(place: Place, column_tile: tl.tensor, half: tl.tensor, tiling: Ti
 
 @triton.jit
 def _rotated(rope: Rope, place: Place, a: tl.tensor, b: tl.tensor, table: tl.tensor) -> tl.tuple:
-    cos, sin = _pairs_of(table)
+    cos, sin = pairs_of(table)
     is_value = (place.rows.indices >= rope.heads + rope.key_heads)[:, None]
     return tl.where(is_value, a, a * cos - b * sin), tl.where(is_value, b, b * cos + a * sin)
 

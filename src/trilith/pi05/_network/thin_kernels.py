@@ -12,6 +12,7 @@ import triton.language as tl
 from trilith._gemm.kernels.epilogue import activated, column_span
 from trilith._gemm.kernels.matrices import Span, span
 from trilith._gemm.kernels.stream import await_earlier_work, invite_later_work, prefetch
+from trilith.nn._kernel_steps import pairs_of
 
 _LINE_BITS = tl.constexpr(1024)
 
@@ -64,25 +65,31 @@ def gated_kernel(problem: Thin, cut: Cut, out: tl.tensor, out_scale: tl.tensor, 
     """Store gelu(gate) * up / out_scale, for a weight of [gate | up]."""
     factor = 1.0 if out_scale is None else 1 / tl.load(out_scale)
     tile = _start(problem, cut, True, starts_early)
-    gates, ups = _pairs(_product(tile, problem, cut))
+    gates, ups = pairs_of(_product(tile, problem, cut))
     _store(out + tile.first_column // 2, problem.columns // 2, tile.rows, activated(gates, "gelu_tanh") * ups * factor)
 
 
 @triton.jit
 def rotating_kernel(
-    problem: Thin, cut: Cut, outs: tl.tuple, table: tl.tensor, head_size: tl.constexpr, starts_early: tl.constexpr
+    problem: Thin,
+    cut: Cut,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    table: tl.tensor,
+    head_size: tl.constexpr,
+    starts_early: tl.constexpr,
 ) -> None:
     """Store q and k, rotated, and v, for a weight of [q | k | v] with one key head. A tile lies within a head."""
     tile = _start(problem, cut, False, starts_early)
     channel, query_width = tile.first_column % head_size, problem.columns - 2 * head_size
-    turns = tl.load(_addresses(table + channel, head_size, tile.rows, cut.columns), tile.rows.inside[:, None])
+    cos_sin = tl.load(_addresses(table + channel, head_size, tile.rows, cut.columns), tile.rows.inside[:, None])
     values = _product(tile, problem, cut)
 
-    q, k, v = outs
     if tile.first_column < query_width:
-        _store(q + tile.first_column, query_width, tile.rows, _rotated(values, turns))
+        _store(q + tile.first_column, query_width, tile.rows, _rotated(values, cos_sin))
     elif tile.first_column == query_width + channel:
-        _store(k + channel, head_size, tile.rows, _rotated(values, turns))
+        _store(k + channel, head_size, tile.rows, _rotated(values, cos_sin))
     else:
         _store(v + channel, head_size, tile.rows, values)
 
@@ -140,14 +147,9 @@ def _product(tile: _Tile, problem: Thin, cut: Cut) -> tl.tensor:
 
 
 @triton.jit
-def _pairs(values: tl.tensor) -> tl.tuple:
-    return values.reshape(values.shape[0], values.shape[1] // 2, 2).split()
-
-
-@triton.jit
-def _rotated(values: tl.tensor, turns: tl.tensor) -> tl.tensor:
-    a, b = _pairs(values)
-    cos, sin = _pairs(turns)
+def _rotated(values: tl.tensor, cos_sin: tl.tensor) -> tl.tensor:
+    a, b = pairs_of(values)
+    cos, sin = pairs_of(cos_sin)
     return tl.interleave(a * cos - b * sin, b * cos + a * sin)
 
 
