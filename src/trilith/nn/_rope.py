@@ -57,10 +57,8 @@ def rope_cache(
     if key_heads < 1 or columns != (heads + 2 * key_heads) * size:
         needed = f"{heads} heads of {size} columns, then equally many for keys and for values"
         raise ArgumentError(f"qkv has shape {tuple(qkv.shape)}, but needs {needed}")
-    keys, values = (
-        _as_cache("k_cache", k_cache, qkv, key_heads, size),
-        _as_cache("v_cache", v_cache, qkv, key_heads, size),
-    )
+    keys = _as_cache("k_cache", k_cache, qkv, key_heads, size)
+    values = _as_cache("v_cache", v_cache, qkv, key_heads, size)
     capacity = keys.shape[-3]
     if values.shape[-3] != capacity:
         raise ArgumentError(f"v_cache has room for {values.shape[-3]} tokens, but k_cache for {capacity}")

@@ -13,14 +13,14 @@ from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
 from trilith.nn._kernel_steps import Tiling
 
 WIDEST_ROW = 8192
-"""That registers hold."""
+"""The most columns that a program keeps in registers."""
 
 _WARP = 32
 _THREADS = 128
 _MOST_THREADS = 256
 _MOST_PER_THREAD = 16
-_PADDING = 1 / 8
-_NARROWEST = 16  # vectors in a tile that is narrowed to keep to that
+_PADDING = 1 / 8  # tiles are narrowed until they waste no more of a row than this
+_NARROWEST = 16  # vectors, below which they are not narrowed
 _RESIDENT_THREADS = 1024  # of an SM: half of what most can hold, which leaves room for the next kernel to start
 
 

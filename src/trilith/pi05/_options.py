@@ -4,13 +4,14 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, TypeVar
 
 import torch
 
 from trilith._runtime.device import gpu_index
 from trilith._runtime.errors import ArgumentError
+from trilith._runtime.operands import is_integer
 from trilith.pi05._layout import MAX_CHUNK, MAX_STEPS, MAX_VIEWS
 from trilith.pi05._robots import ROBOTS
 
@@ -64,7 +65,7 @@ def device_for(dtype: str, device: Device, calibration: PathName | None) -> torc
 
 def is_whole(value: Any, least: int, most: float = math.inf) -> bool:
     """True and False do not count."""
-    return isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most
+    return is_integer(value) and least <= value <= most
 
 
 def _is_path(value: Any) -> bool:

@@ -67,7 +67,7 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
     if k.shape[-1] != size or broadcast_shapes(k.shape[:-3], batch) != tuple(batch):
         needed = ", ".join(map(str, (*batch, "keys", "key heads", size)))
         raise ArgumentError(f"k has shape {tuple(k.shape)}, but q needs ({needed})")
-    if heads % k.shape[-2] if k.shape[-2] else heads:
+    if heads and (k.shape[-2] == 0 or heads % k.shape[-2]):
         raise ArgumentError(f"k has {k.shape[-2]} heads, but needs a divisor of the {heads} that q has")
     if v.shape != k.shape:
         raise ArgumentError(f"v has shape {tuple(v.shape)}, but k has {tuple(k.shape)}")

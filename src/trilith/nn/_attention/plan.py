@@ -16,7 +16,7 @@ _MAX_STAGES = 3
 
 
 class AttentionSizes(NamedTuple):
-    """`problems` counts key heads through the batch, each with so many `rows` of queries."""
+    """There is a problem for each key head of each member, with a row for each token and query head."""
 
     problems: int
     rows: int
@@ -70,12 +70,12 @@ def _at_once(sizes: AttentionSizes, device: DeviceInfo) -> AttentionPlan | None:
 
 
 def _in_steps(sizes: AttentionSizes, device: DeviceInfo) -> AttentionPlan:
+    """Idle SMs are filled first by splitting the keys, and then by lower tiles."""
     heads_that_fit = device.shared_memory // sizes.head_bytes
     rows = min(_WARPGROUP_ROWS if sizes.itemsize == 2 else 32, _side_for(sizes.rows))
-    step = min(
-        _LONG_STEP if sizes.head_bytes <= _SMALL_HEAD_BYTES and device.has_wgmma else _STEP, _side_for(sizes.keys)
-    )
-    while step > _SMALLEST_SIDE and rows + 4 * step > heads_that_fit:
+    longest_step = _LONG_STEP if sizes.head_bytes <= _SMALL_HEAD_BYTES and device.has_wgmma else _STEP
+    step = min(longest_step, _side_for(sizes.keys))
+    while step > _SMALLEST_SIDE and rows + 4 * step > heads_that_fit:  # two stages, each of keys and values
         step //= 2
 
     most_parts = max(1, min(_MAX_PARTS, device.sm_count // sizes.tiles(rows)))

@@ -34,11 +34,8 @@ class Cache(NamedTuple):
 
     def attended(self, q: Tensor, o: Projection) -> Tensor:
         """Attention from all heads of q, in the form that `o` takes."""
-        heads, keys, values = (
-            q.view(1, len(q), -1, self.keys.shape[1]),
-            self.keys[None, :, None],
-            self.values[None, :, None],
-        )
+        heads = q.view(1, len(q), -1, self.keys.shape[1])
+        keys, values = self.keys[None, :, None], self.values[None, :, None]
         if not launcher.current.runs_kernels_on(q):
             return nn.attention(heads, keys, values, valid=self.valid, **o.takes).view(len(q), -1)
         out = torch.empty_like(heads, dtype=o.input_dtype)

@@ -78,10 +78,10 @@ class Network:
         weights: Weights,
         *,
         chunk: int,
-        steps: int = 10,
+        steps: int,
         dtype: str,
         device: torch.device,
-        round_frequencies: bool = False,
+        round_frequencies: bool,
     ) -> None:
         if device.type == "cuda":
             device = torch.device("cuda", gpu_index(device))
