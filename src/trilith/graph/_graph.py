@@ -16,6 +16,9 @@ from trilith.graph._task import Task
 class Graph:
     """Tasks and the edges between them. On a GPU they are replayed with one launch, independent ones side by side.
 
+    Add calls with `task`, order them with `Task.precede` or by passing one task to another, and call `run`. Each run
+    reads the same tensors, so change inputs in place; Python numbers are frozen. `Task.result` has what a call gave.
+
     Args:
         streams: Over how many streams the tasks are spread; or a `StreamPolicy`, which gives each its stream.
     """
@@ -43,7 +46,8 @@ class Graph:
     def task(self, function: "Callable[..., Any] | Graph", /, *args: Any, **kwargs: Any) -> Task:
         """Add the call `function(*args, **kwargs)`, or all of another graph. Nothing runs yet.
 
-        A task among the arguments, or a part of one, stands for its result and adds an edge.
+        A task among the arguments, or a part of one, stands for its result and adds an edge. On a GPU the function
+        must not wait for the device: take `cholesky_ex` for `cholesky`. A replay runs none of its Python.
         """
         if isinstance(function, Graph):
             return self._add_graph(function._structure, bool(args or kwargs))

@@ -137,6 +137,7 @@ def add_rms_norm_(
     """Add `gate * x` to `residual` in place, and return what `rms_norm` gives for that sum.
 
     `x` and `gate` broadcast to `residual`. By default the result has the type of `x`. `out` may be `x`.
+    The other arguments are as for `rms_norm`: with `style`, the style's own gate is returned too, for the next call.
     """
     residual = as_updated("residual", residual, 1)
     x = as_broadcast("x", x, residual.shape, residual).expand_as(residual)

@@ -28,7 +28,8 @@ def patchify(
     """Cut images of shape (..., height, width, channels) into squares, and return a matrix with a row for each.
 
     Squares come in reading order, image after image, and so do the pixels in a row. For images whose channels come
-    first, pass `images.movedim(-3, -1)`.
+    first, pass `images.movedim(-3, -1)`. Height and width must be multiples of `patch`, a square's side. The result is
+    (squares, patch * patch * channels), in `out_dtype` or else the images' type, and goes to `out` if that is given.
     """
     images, patch = as_values("images", images, 3), as_count("patch", patch)
     if images.shape[-3] % patch or images.shape[-2] % patch:

@@ -47,7 +47,10 @@ def rope_cache(
         position: The caches' row for the first token. On the device there may be one for each member of the batch,
             and tokens that fall outside the caches are not stored.
         interleaved: Whether a pair is two neighbours; if not, it has a channel from each half of the head.
-        out: Where to write the queries: (..., tokens, heads, head size), or with its last two axes joined.
+        out: Where to write the queries. It may have its last two axes joined.
+
+    Returns:
+        The rotated queries: (..., tokens, heads, head size), in the type of `qkv`.
     """
     qkv, heads = as_values("qkv", qkv, 2), as_count("heads", heads)
     check_flag("interleaved", interleaved)

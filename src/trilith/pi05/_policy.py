@@ -137,7 +137,11 @@ class Policy:
         round_frequencies: bool = False,
         calibration: PathName | None = None,
     ) -> Self:
-        """The network alone, for `sample`. Its sizes come from the shapes; the options are those of `load`."""
+        """The network alone, for `sample`. The options are those of `load`.
+
+        `weights` has the tensors of a checkpoint's model.safetensors, by name. All sizes but `chunk`, the number of
+        actions that one call gives, come from their shapes.
+        """
         options = Options(chunk=chunk, steps=steps, round_frequencies=round_frequencies, calibration=calibration)
         if options.chunk is None:
             raise ArgumentError("chunk is None, but a number is needed: the weights do not say it")
@@ -165,7 +169,9 @@ class Policy:
         """The next actions for a robot.
 
         Args:
-            observation: Images, state and "prompt", under the robot's keys. It is left unchanged.
+            observation: Images, state and "prompt", under the robot's keys: LIBERO's are "observation/image",
+                "observation/wrist_image" and "observation/state". Images are RGB of any size, with channels first or
+                last, as uint8 or as floats from 0 to 1. It is left unchanged.
             noise: (chunk, 32), from which the actions are made. By default it is drawn with `torch.randn`.
 
         Returns:
@@ -209,7 +215,10 @@ class Policy:
                     self._network.prepare(views, tokens)
 
     def calibrate(self, samples: Iterable[Observation | tuple[Tensor, Tensor, Tensor]]) -> None:
-        """Measure FP8's scales on real observations, or on arguments of `sample`. Other types need none."""
+        """Measure FP8's scales, which it needs before its first call. In other types this does nothing.
+
+        Give 8 to 32 varied observations from the real robot, or (images, tokens, noise) as `sample` takes them.
+        """
         if isinstance(samples, Mapping):
             raise ArgumentTypeError("samples is one mapping, but a list of observations is needed")
         if self._calibrator is None:

@@ -35,16 +35,16 @@ def attention(
     """Return `softmax(scale * q @ k.T) @ v` for each head. Every query sees every valid key.
 
     Args:
-        q: (..., tokens, heads, head size), with any strides. The head size is at most 256.
+        q: (..., tokens, heads, head size), in float32, bfloat16 or float16. The head size is at most 256.
         k: (..., keys, key heads, head size), of the same type. Its leading axes broadcast to those of `q`.
             Each key head serves `heads / key heads` neighbouring heads.
         v: Of the same shape and type.
         valid: How many of the keys count; the rest may hold anything. On the device there may be one number for each
             member of the batch. It is clamped to the number of keys, and with none the result is zero.
         scale: Above 0. By default 1 / sqrt(head size).
-        out_dtype: As for `layer_norm`.
-        out_scale: As for `layer_norm`.
-        out: Where to write the result. It may be `q`.
+        out_dtype: The result's type, which may be FP8. By default that of `q`.
+        out_scale: One number, by which the result is divided. An FP8 result saturates.
+        out: Where to write the result, which has the shape of `q`. It may be `q`.
     """
     q, k, v = as_values("q", q, 3), as_values("k", k, 3), as_values("v", v, 3)
     check_alike("k", k, "q", q)
