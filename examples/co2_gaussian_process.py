@@ -40,9 +40,8 @@ def main() -> None:
 def log_likelihood(factor: Tensor, observed: Tensor) -> float:
     """Log N(observed; 0, factor @ factor.mT)."""
     whitened = torch.linalg.solve_triangular(factor, observed[:, None], upper=False)
-    return float(-0.5 * whitened.square().sum() - factor.diagonal().log().sum()) - len(observed) / 2 * math.log(
-        math.tau
-    )
+    log_determinant = 2 * factor.diagonal().log().sum()
+    return -0.5 * float(whitened.square().sum() + log_determinant + len(observed) * math.log(math.tau))
 
 
 if __name__ == "__main__":

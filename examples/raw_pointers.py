@@ -23,15 +23,14 @@ def main() -> None:
 
     torch.zeros(1, device="cuda")  # makes PyTorch's context current, which the C program must share
     stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-    on_host = np.asfortranarray(
-        np.random.default_rng(0).random((LEADING, 2 * N), np.float32) + N * np.eye(LEADING, 2 * N, dtype=np.float32)
-    )
+    on_host = np.asfortranarray(np.random.default_rng(0).random((LEADING, 2 * N), np.float32))  # columns [L | B]
+    on_host[:N, :N] += N * np.eye(N)
     memory = checked(driver.cuMemAlloc(on_host.nbytes))
     checked(driver.cuMemcpyHtoDAsync(memory, on_host.ctypes.data, on_host.nbytes, stream))
 
     lower, b = (
-        trilith.from_pointer(int(memory) + 4 * LEADING * first_column, (N, N), torch.float32, strides=(1, LEADING))
-        for first_column in (0, N)
+        trilith.from_pointer(int(memory) + on_host.strides[1] * column, (N, N), torch.float32, strides=(1, LEADING))
+        for column in (0, N)
     )
     with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
         blas.trsm(lower.mT, b, upper=True, out=b)
