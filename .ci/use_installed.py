@@ -21,4 +21,6 @@ subprocess.run([command, "cholesky", "A.npy", "-o", "L.npy"], check=True)
 np.testing.assert_allclose(np.load("L.npy"), np.linalg.cholesky(a), atol=1e-10)
 Path("L.npy").unlink()
 
+# Beside PyTorch's CPU build there is no Triton, and these two import every family.
 subprocess.run([command, "check"], check=True)
+subprocess.run([command, "bench", "pi05-network", "--device", "cpu", "--dtype", "bfloat16"], check=True)

@@ -10,6 +10,8 @@ import trilith
 from trilith._runtime import launcher
 from trilith.pi05._network import thin
 from trilith.pi05._network.projection import Projection, Storage
+from trilith.pi05._network.thin import launches
+from trilith.pi05._network.thin.plan import plan_thin
 
 HEAD = 32
 
@@ -34,7 +36,7 @@ def input_for(reader, rows):
 
 
 def assert_as_defined(function, storage):
-    with mock.patch.object(thin, "_run", wraps=thin._run) as run:
+    with mock.patch.object(launches, "run", wraps=launches.run) as run:
         results = function()
     assert run.call_count == 1
     with mock.patch.object(launcher, "current", PLAIN):
@@ -73,6 +75,6 @@ def test_parts_add_up_to_the_product(storage, depth):
 
 def test_sizes_that_no_tile_divides_get_no_plan():
     device = trilith.device_info("sm_90")
-    assert thin.plan_thin(10, 1024, 2560, 256, 2, False, device)
-    assert not thin.plan_thin(10, 1000, 2560, 256, 2, False, device)
-    assert not thin.plan_thin(10, 1024, 240, 24, 2, False, device)
+    assert plan_thin(10, 1024, 2560, 256, 2, False, device)
+    assert not plan_thin(10, 1000, 2560, 256, 2, False, device)
+    assert not plan_thin(10, 1024, 240, 24, 2, False, device)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from trilith import nn
 from trilith._runtime import launcher
-from trilith.nn._attention.launches import attend
 from trilith.pi05._network.projection import Projection, Storage
 from trilith.pi05._weights import GemmaLayer
 
@@ -38,6 +37,8 @@ class Cache(NamedTuple):
         keys, values = self.keys[None, :, None], self.values[None, :, None]
         if not launcher.current.runs_kernels_on(q):
             return nn.attention(heads, keys, values, valid=self.valid, **o.takes).view(len(q), -1)
+        from trilith.nn._attention.launches import attend  # it imports Triton
+
         out = torch.empty_like(heads, dtype=o.input_dtype)
         attend(out, heads, keys, values, self.valid, keys.shape[-1] ** -0.5, o.input_scale, self.fresh_rows)
         return out.view(len(q), -1)

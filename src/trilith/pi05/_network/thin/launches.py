@@ -1,0 +1,46 @@
+"""From a thin product's tensors to its launch."""
+
+from typing import Any
+
+from torch import Tensor
+from triton import cdiv
+
+from trilith._gemm.kernels.matrices import Matrices
+from trilith._gemm.layouts import Operands, pointers
+from trilith._gemm.single import launch_single
+from trilith._gemm.tile_maps import map_of_ways
+from trilith._runtime.arguments import Count, Fixed
+from trilith._runtime.device import DeviceInfo, starts_early
+from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
+from trilith.pi05._network.projection import Projection
+from trilith.pi05._network.thin import kernels
+from trilith.pi05._network.thin.kernels import Cut, Thin
+from trilith.pi05._network.thin.plan import ThinPlan
+
+
+def run(name: str, plan: ThinPlan, x: Tensor, projection: Projection, *constants: int, **others: Tensor | None) -> None:
+    """The kernel of that name takes `others` in this order, and then the `constants`."""
+    scales = {"x_scale": projection.input_scale, "weight_scale": projection.weight_scale}
+    operands = {"x": x, "weight": projection.weight, **scales, **others}
+    launch_single(_launch, operands, getattr(kernels, name), plan, tuple(others), constants)
+
+
+def _launch(
+    operands: Operands,
+    device: DeviceInfo,
+    kernel: Any,
+    plan: ThinPlan,
+    names: tuple[str, ...],
+    constants: tuple[int, ...],
+) -> TritonLaunch:
+    layouts = operands.layouts
+    (rows, depth), (columns, _) = layouts["x"].shape, layouts["weight"].shape
+    x, weight, x_scale, weight_scale = pointers(layouts, "x", "weight", "x_scale", "weight_scale")
+    weight_map = None
+    if device.has_wgmma:
+        ways = 2 if kernel is kernels.gated_kernel else 1
+        weight_map = map_of_ways(Matrices(weight, (), depth), (columns, depth), (plan.columns, plan.step), ways)
+    problem = Thin(x, weight, weight_map, x_scale, weight_scale, Count(rows), Fixed(columns), Fixed(depth))
+    programs = cdiv(rows, plan.rows) * columns // plan.columns * plan.parts
+    arguments = problem, Cut(*map(Fixed, plan[:4])), *pointers(layouts, *names), *map(Fixed, constants)
+    return triton_launch(kernel, programs, *arguments, starts_early(device), warps=plan.warps)

@@ -1,0 +1,39 @@
+"""How a thin product is cut into tiles. A pure function of sizes and the device."""
+
+import math
+from typing import NamedTuple
+
+from trilith._runtime.device import DeviceInfo
+
+_SMALLEST_SIDE, _LARGEST_SIDE = 16, 64
+_SHORTEST_STEP, _LONGEST_STEP_BYTES = 32, 1024
+_MAX_PARTS = 8
+_PART_MULTIPLE = 128  # of the depth, where that is split
+
+
+class ThinPlan(NamedTuple):
+    """The first four are as in the kernels' `Cut`."""
+
+    rows: int
+    columns: int
+    step: int
+    parts: int
+    warps: int
+
+
+def plan_thin(
+    rows: int, depth: int, columns: int, section: int, itemsize: int, may_split: bool, device: DeviceInfo
+) -> ThinPlan | None:
+    """No tile crosses a multiple of `section` columns. None if the sizes have no tiles that divide them."""
+    tile_rows = min(_LARGEST_SIDE // itemsize, max(_SMALLEST_SIDE, 1 << (rows - 1).bit_length()))
+    tile_columns = math.gcd(section, _LARGEST_SIDE)
+    if tile_columns < _SMALLEST_SIDE or depth % _SHORTEST_STEP:
+        return None
+    tiles, parts = math.ceil(rows / tile_rows) * columns // tile_columns, 1
+    most_parts = min(_MAX_PARTS, device.sm_count // tiles) if may_split else 1
+    while 2 * parts <= most_parts and depth % (2 * parts * _PART_MULTIPLE) == 0:
+        parts *= 2
+    step = math.gcd(depth // parts, _LONGEST_STEP_BYTES // itemsize)
+    while (tile_rows + tile_columns) * step * itemsize > device.shared_memory * 2 // 3:
+        step //= 2
+    return ThinPlan(tile_rows, tile_columns, step, parts, 8 if tile_rows == _LARGEST_SIDE else 4)
