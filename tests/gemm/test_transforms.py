@@ -25,14 +25,30 @@ def test_gradients_through_the_kernels_keep_their_operands_type(device):
     assert_rounded_once(gradients[1], (a.double().mT @ weights.double()).sum(0))
 
 
-@pytest.mark.parametrize("weight_batch", [(), (1, 1), (2, 1)], ids=str)
-def test_a_broadcast_operand_s_gradient_is_one_long_sum(weight_batch):
+@pytest.mark.parametrize(
+    ("weight_batch", "multiply"),
+    [*((batch, trilith.matmul) for batch in [(), (1, 1), (2, 1)]), ((), torch.vmap(trilith.matmul, (1, None), 1))],
+    ids=["()", "(1, 1)", "(2, 1)", "vmap"],
+)
+def test_a_broadcast_operand_s_gradient_is_one_long_sum(weight_batch, multiply):
     x, weight = torch.randn(2, 50, 1, 30), torch.randn(*weight_batch, 30, 30, requires_grad=True)
-    loss = trilith.matmul(x, weight).sum()
+    loss = multiply(x, weight).sum()
     with torch.profiler.profile(profile_memory=True) as profile:
         (gradient,) = torch.autograd.grad(loss, weight)
     assert max(event.cpu_memory_usage for event in profile.events()) < 50 * 30 * 30 * x.itemsize
     torch.testing.assert_close(gradient, *torch.autograd.grad((x @ weight).sum(), weight))
+
+
+@pytest.mark.parametrize("transform", [torch.func.jacfwd, torch.func.jacrev, torch.func.hessian])
+@pytest.mark.parametrize("in_dims", [(0, None), (None, 1), (1, 0)], ids=str)
+def test_transforms_nest(transform, in_dims):
+    a, b = (random(*shape, dtype=torch.float64, device="cpu") for shape in ((2, 2, 3), (2, 2, 3, 2)))
+    plan = trilith.plan_gemm(2, 2, 3, torch.float64, device="sm_80")
+    ours, theirs = (
+        transform(torch.vmap(multiply, in_dims), (0, 1))(a, b)
+        for multiply in (lambda a, b: trilith.matmul(a, b, plan=plan), torch.matmul)
+    )
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_vmap_over_any_argument(any_device):

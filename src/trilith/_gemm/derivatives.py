@@ -1,50 +1,30 @@
 """Derivatives of a product. They are products themselves, so every order works."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from trilith._runtime.derivatives import Changes, Wanted, derivatives_of
 from trilith._runtime.operators import OPERATORS
 
 
-class MatmulDerivatives(torch.autograd.Function):
-    """The raw operator, with its reverse and forward derivatives."""
+def _gradients(wanted: Wanted, gradient: Tensor, a: Tensor, b: Tensor, _dtype: torch.dtype, precision: str) -> Changes:
+    """G b^T and a^T G."""
+    a_gradient = _summed_product(gradient, b.mT, a, precision) if wanted[0] else None
+    b_gradient = _summed_product(a.mT, gradient, b, precision) if wanted[1] else None
+    return a_gradient, b_gradient
 
-    generate_vmap_rule = True
 
-    @staticmethod
-    def forward(a: Tensor, b: Tensor, dtype: torch.dtype, precision: str, plan: tuple[int, ...] | None) -> Tensor:
-        """Return a @ b."""
-        with torch._C._AutoDispatchBelowAutograd():
-            result: Tensor = torch.ops.trilith.matmul(a, b, dtype, precision, plan)
-        return result
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
-        """Each operand's derivative needs the other."""
-        a, b, ctx.dtype, ctx.precision, _ = inputs
-        ctx.save_for_backward(a, b)
-        ctx.save_for_forward(a, b)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        """G b^T and a^T G."""
-        a, b = ctx.saved_tensors
-        a_gradient = _summed_product(gradient, b.mT, a, ctx.precision) if ctx.needs_input_grad[0] else None
-        b_gradient = _summed_product(a.mT, gradient, b, ctx.precision) if ctx.needs_input_grad[1] else None
-        return a_gradient, b_gradient, None, None, None
-
-    @staticmethod
-    def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor, *_option_tangents: None) -> Tensor:
-        """The product rule."""
-        a, b = ctx.saved_tensors
-        return _product(a_tangent, b, ctx.dtype, ctx.precision) + _product(a, b_tangent, ctx.dtype, ctx.precision)
+def _tangent(tangents: Changes, a: Tensor, b: Tensor, dtype: torch.dtype, precision: str) -> Tensor:
+    """The product rule."""
+    pairs = (tangents[0], b), (a, tangents[1])
+    terms = [_product(left, right, dtype, precision) for left, right in pairs if left is not None and right is not None]
+    return sum(terms[1:], terms[0])
 
 
 def _summed_product(left: Tensor, right: Tensor, like: Tensor, precision: str) -> Tensor:
-    """Left @ right, summed over the batch where `like` was broadcast."""
+    """`left @ right`, summed over the batch where `like` was broadcast."""
     return _product(*fold_summed_axes(left, right, like), like.dtype, precision).reshape(like.shape)
 
 
@@ -67,3 +47,8 @@ def _product(left: Tensor, right: Tensor, dtype: torch.dtype, precision: str) ->
     common = torch.promote_types(left.dtype, right.dtype)
     result: Tensor = OPERATORS["matmul"](left.to(common), right.to(common), dtype, precision, None)
     return result
+
+
+OF_MATMUL = derivatives_of(
+    "matmul", lambda _, a, b, dtype, precision, _plan: (a, b, dtype, precision), _gradients, _tangent
+)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trilith._gemm import definition
-from trilith._gemm.derivatives import MatmulDerivatives
+from trilith._gemm.derivatives import OF_MATMUL
 from trilith._gemm.repeats import Call
 from trilith._gemm.request import TERMS, Product
 from trilith._runtime import launcher
@@ -65,5 +65,5 @@ def _declare(name: str, schema: str, derivatives: Any) -> Operator:
 _PLAIN = "Tensor a, Tensor b, ScalarType dtype, str precision, int[]? plan"
 _FUSED = ", ".join(["str? activation, str? a_triangle, str? out_triangle", *(f"Tensor? {name}" for name in TERMS)])
 
-MATMUL = _declare("matmul", f"({_PLAIN}) -> Tensor", MatmulDerivatives)
+MATMUL = _declare("matmul", f"({_PLAIN}) -> Tensor", OF_MATMUL)
 PRODUCT = _declare("product", f"({_PLAIN}, {_FUSED}) -> Tensor", None)
