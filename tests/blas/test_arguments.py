@@ -39,6 +39,8 @@ REFUSALS = [
     (lambda: blas.gemm_batched([A, A], [B, A]), r"b_list\[1\] is .* one type, shape and device"),
     (lambda: blas.gemm_batched([A, A], [B, B], [ones(3, 2)] * 2), r"c_list\[0\] overlaps c_list\[1\]"),
     (lambda: blas.gemm_batched([A, a := ones(3, 3)], [A, A], [a, ones(3, 3)]), r"c_list\[0\] overlaps a_list\[1\]"),
+    (lambda: blas.gemm_batched([a := ones(3, 3)], [A], [a]), r"c_list\[0\] overlaps a_list\[0\]"),
+    (lambda: blas.gemm_batched([A], [B], [ones(3, 3)]), r"c_list\[0\] has shape \(3, 3\), but the result"),
 ]
 
 

@@ -56,9 +56,10 @@ def checked_update(
     beta: Scalar,
     precision: Precision,
     out_dtype: torch.dtype | None,
+    c_name: str = "c",
 ) -> Update:
-    """`operands` has "a" at least, and `shape` is their product's."""
-    a = operands["a"]
+    """`operands` are a and b, under their names in messages. `shape` is their product's."""
+    a, _ = operands.values()
     check_precision(precision)
     scalars = {"alpha": checks.as_scalar("alpha", alpha, a.device), "beta": checks.as_scalar("beta", beta, a.device)}
     dtype = checks.result_type(a.dtype, out_dtype)
@@ -67,8 +68,8 @@ def checked_update(
             raise ArgumentError(f"beta is {beta!r}, but without c it must be the number 0")
         return Update(None, dtype, precision, scalars["alpha"], None, None)
 
-    c = as_writable("c", c)
+    c = as_writable(c_name, c)
     if out_dtype is None and (a.dtype in FP8_TYPES or (a.dtype in HALF_TYPES and c.dtype == torch.float32)):
-        dtype = checks.result_type(a.dtype, c.dtype, "c")
-    output = checked_output("c", c, shape, dtype, {**operands, **scalars}, may_replace={})
+        dtype = checks.result_type(a.dtype, c.dtype, c_name)
+    output = checked_output(c_name, c, shape, dtype, {**operands, **scalars}, may_replace={})
     return Update(output, dtype, precision, scalars["alpha"], scalars["beta"], c)
