@@ -57,6 +57,7 @@ REFUSALS = [
     (lambda: torch.func.jvp(lambda x: linear(x, W), (X,), (X,)), "this function has none"),
     (lambda: torch.vmap(lambda x: linear(x, W))(ones(2, 4, 3, requires_grad=True)), "this function has none"),
     (lambda: plan_gemm(-1, 1, 1, torch.half, device="sm_80"), "m is -1"),
+    (lambda: plan_gemm(1, 1, 1, torch.half, batch=True, device="sm_80"), "batch is True"),
     (lambda: plan(torch.int8), "dtype is torch.int8"),
     (lambda: plan(tile=(100, 64, 32)), r"tile is \(100, 64, 32\), but .* sides from \(16, 32,"),
     (lambda: plan(tile=(64, 64)), r"tile is \(64, 64\), but three integers"),

@@ -18,7 +18,7 @@ from trilith._gemm.support import ALL_TYPES, FP8_TYPES, check_device_supports
 from trilith._runtime.access import writes
 from trilith._runtime.device import Device, device_info
 from trilith._runtime.errors import ArgumentError, UnsupportedArgumentError
-from trilith._runtime.operands import Array, Precision, as_input, as_writable, check_precision
+from trilith._runtime.operands import Array, Precision, as_count, as_input, as_writable, check_precision
 from trilith._runtime.operators import Operator
 from trilith._runtime.outputs import Output, as_output, check_apart, copy_into, run_into
 
@@ -160,15 +160,13 @@ def plan_gemm(
         tile: Rows, columns and depth of a tile; or its shape: "square", "tall" or "wide".
         device: A GPU, or an architecture such as "sm_80". By default the current GPU.
     """
-    for name, size in {"m": m, "n": n, "k": k, "batch": batch}.items():
-        if not isinstance(size, numbers.Integral) or size < 0:
-            raise ArgumentError(f"{name} is {size!r}, but an integer from 0 up is needed")
+    sizes = Sizes(*(as_count(name, size, least=0) for name, size in zip(Sizes._fields, (m, n, k, batch), strict=True)))
     if dtype not in ALL_TYPES:
         raise UnsupportedArgumentError(f"dtype is {dtype!r}, but a floating-point type from FP8 to FP64 is needed")
     check_precision(precision)
     description = device_info(device)
     check_device_supports(description, [dtype])
-    return choose_plan(Sizes(*map(int, (m, n, k, batch))), dtype, precision, description, _checked_tile(tile))
+    return choose_plan(sizes, dtype, precision, description, _checked_tile(tile))
 
 
 def _checked_tile(tile: Any) -> tuple[int, int, int] | str | None:
