@@ -8,8 +8,9 @@ import torch
 from trilith._gemm.kernels.matrices import Matrices
 from trilith._gemm.kernels.planes import SIDE, Packing, Planes, measure_kernel, pack_kernel
 from trilith._gemm.kernels.product import Problem
-from trilith._gemm.workspace import Workspace, round_up
+from trilith._gemm.workspace import Workspace
 from trilith._runtime.arguments import Count
+from trilith._runtime.rounding import round_up
 from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
 
 

@@ -12,6 +12,7 @@ from trilith._gemm.sizes import Sizes, Tile
 from trilith._runtime.device import KIB, DeviceInfo
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.operands import Precision
+from trilith._runtime.rounding import divide_up
 
 _TILE_SIDES = (16, 32, 64, 128, 256)
 TILE_SHAPES = {"square": int.__eq__, "tall": int.__gt__, "wide": int.__lt__}
@@ -203,17 +204,17 @@ def _clocks(plan: GemmPlan, sizes: Sizes, arithmetic: Arithmetic, device: Device
         multiplying, settling = multiplying * arithmetic.short_tile_slowdown, 0
     loading = (rows + columns) * step / arithmetic.loads_per_clock
     step_clocks = max(multiplying, loading) + _UNHIDDEN_SHARE * min(multiplying, loading)
-    steps, entries = -(-sizes.k // (step * plan.split_k)), rows * columns
+    steps, entries = divide_up(sizes.k, step * plan.split_k), rows * columns
     busy = steps * step_clocks + entries * _STORE_CLOCKS
     waiting = steps * (_STEP_CLOCKS + settling) + _TASK_CLOCKS
 
     # Blocks that share an SM fill each other's waits.
-    tasks_per_sm = max(1, -(-sizes.tiles(rows, columns) * plan.split_k // device.sm_count))
+    tasks_per_sm = max(1, divide_up(sizes.tiles(rows, columns) * plan.split_k, device.sm_count))
     resident = min(
         _RESIDENT_WARPS // plan.warps, device.shared_memory // (plan.stages * _step_bytes(plan.tile, arithmetic))
     )
     gathering = _GATHER_CLOCKS + tasks_per_sm * entries * _GATHER_CLOCKS_PER_ENTRY if plan.split_k > 1 else 0
-    return tasks_per_sm * busy + -(-tasks_per_sm // max(1, resident)) * waiting + gathering
+    return tasks_per_sm * busy + divide_up(tasks_per_sm, max(1, resident)) * waiting + gathering
 
 
 def _fitting_stages(tile: Tile, arithmetic: Arithmetic, device: DeviceInfo) -> int:

@@ -13,11 +13,12 @@ from trilith._gemm.plan import RESERVED_SHARED_BYTES, THIN_ROWS, GemmPlan
 from trilith._gemm.ring.launch import ring_launch
 from trilith._gemm.sizes import Sizes
 from trilith._gemm.tile_maps import with_tile_map
-from trilith._gemm.workspace import Workspace, round_up
+from trilith._gemm.workspace import Workspace
 from trilith._runtime.arguments import ALIGNMENT, Count, Fixed
 from trilith._runtime.device import DeviceInfo, starts_early
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.kernel import Launch
+from trilith._runtime.rounding import round_up
 from trilith._runtime.sequence import Launches
 from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from trilith._runtime.rounding import divide_up
+
 Tile = tuple[int, int, int]
 """Rows, columns and depth."""
 
@@ -16,4 +18,4 @@ class Sizes(NamedTuple):
 
     def tiles(self, rows: int, columns: int) -> int:
         """How many tiles cover the results."""
-        return self.batch * -(-self.m // rows) * -(-self.n // columns)
+        return self.batch * divide_up(self.m, rows) * divide_up(self.n, columns)

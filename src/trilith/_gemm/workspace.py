@@ -5,6 +5,7 @@ import math
 import torch
 
 from trilith._runtime.arguments import Count, Pointer
+from trilith._runtime.rounding import round_up
 from trilith._runtime.sequence import WORD_BYTES
 
 _LINE_WORDS = 32
@@ -23,8 +24,3 @@ class Workspace:
         start = Pointer(self.name, self.dtype, self.words * WORD_BYTES)
         self.words += round_up(entries * math.prod(sizes) * self.dtype.itemsize // WORD_BYTES, _LINE_WORDS)
         return start, strides
-
-
-def round_up(count: int, multiple: int) -> int:
-    """The first multiple from `count` on."""
-    return -(-count // multiple) * multiple

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from trilith._runtime.arguments import ALIGNMENT
 from trilith._runtime.device import DeviceInfo
 from trilith._runtime.kernel import Launch, struct_of
+from trilith._runtime.rounding import divide_up
 from trilith._runtime.sequence import Launches
 from trilith._solve.costs import Costs
 from trilith._solve.sweeps import Sweep, kernel_for
 from trilith._tiles import BLOCK
-from trilith._tiles.launches import divide_up, share_of, triangular
+from trilith._tiles.launches import share_of, triangular
 
 _THREADS = 128
 _BLOCKS_PER_SM = {16: 8, 32: 6, 64: 4, 128: 3}  # by the bytes of a square's line, which set the registers

@@ -8,12 +8,12 @@ import torch
 from trilith._runtime.arguments import ALIGNMENT, Pointer
 from trilith._runtime.device import DeviceInfo
 from trilith._runtime.kernel import Launch, struct_of
+from trilith._runtime.rounding import divide_up
 from trilith._runtime.sequence import WORD_BYTES, Launches
 from trilith._solve.costs import Costs
 from trilith._solve.sweeps import Sweep, kernel_for
 from trilith._tiles import WARP
 from trilith._tiles.counters import COUNTER_WORDS
-from trilith._tiles.launches import divide_up
 
 _WARPS, _MAX_STAGES = 4, 4
 _GROUP = 4  # vectors that share one reading of the factor

@@ -12,13 +12,14 @@ import torch
 from trilith._runtime.arguments import Pointer
 from trilith._runtime.device import DeviceInfo
 from trilith._runtime.kernel import Launch, struct_of
+from trilith._runtime.rounding import divide_up
 from trilith._runtime.sequence import WORD_BYTES, Launches
 from trilith._solve.costs import Costs
 from trilith._solve.sweeps import Sweep, kernel_for
 from trilith._tiles import BLOCK, WARP
 from trilith._tiles.counters import COUNTER_WORDS, COUNTERS, clearing_launch, counter_at
 from trilith._tiles.graphs import NARROW, WIDE, Graph, Room, graph_launch, group_of, panel_for
-from trilith._tiles.launches import divide_up, triangular
+from trilith._tiles.launches import triangular
 
 _PACKED, _SOLVED = Pointer("packed", torch.int32), Pointer("solved", torch.int32)
 _PASSED_ON, _SURVEYS = counter_at(0), counter_at(1)

@@ -5,7 +5,8 @@ import torch
 from trilith._runtime.arguments import Pointer
 from trilith._runtime.device import DeviceInfo
 from trilith._runtime.kernel import Launch, struct_of
-from trilith._tiles.launches import divide_up, kernel_of
+from trilith._runtime.rounding import divide_up
+from trilith._tiles.launches import kernel_of
 
 COUNTERS = Pointer("counters", torch.int32)
 """A region of the workspace."""

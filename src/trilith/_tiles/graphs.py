@@ -8,9 +8,10 @@ import torch
 
 from trilith._runtime.device import DeviceInfo
 from trilith._runtime.kernel import Kernel, Launch
+from trilith._runtime.rounding import divide_up
 from trilith._runtime.wgmma import wgmma_defines
 from trilith._tiles import BLOCK, WARP
-from trilith._tiles.launches import divide_up, share_of
+from trilith._tiles.launches import share_of
 
 NARROW, WIDE = 64, 128
 """Sides of tiles. Only Hopper has the wide one."""

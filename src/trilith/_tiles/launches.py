@@ -33,8 +33,3 @@ def share_of(device: DeviceInfo, blocks_per_sm: int) -> int:
 def triangular(side: int) -> int:
     """The entries in a triangle, with its diagonal."""
     return side * (side + 1) // 2
-
-
-def divide_up(count: int, size: int) -> int:
-    """How many parts of this size cover the count."""
-    return -(-count // size)

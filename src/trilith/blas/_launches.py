@@ -1,7 +1,5 @@
 """From tensors to launches of level 3's own kernels. No result is empty."""
 
-import math
-
 from torch import Tensor
 
 from trilith._gemm.kernels.epilogue import Epilogue
@@ -9,6 +7,7 @@ from trilith._gemm.layouts import Operands, size_along
 from trilith._gemm.request import Term
 from trilith._gemm.single import launch_single, prepare_single
 from trilith._runtime.device import DeviceInfo, starts_early
+from trilith._runtime.rounding import divide_up
 from trilith._runtime.sequence import Launches
 from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
 from trilith.blas._kernels import SIDE, fill_out_kernel, geam_kernel
@@ -50,4 +49,4 @@ def _fill_out(operands: Operands, _: DeviceInfo, triangle: str, kind: str) -> Tr
 
 
 def _tiles(operands: Operands, rows: int, columns: int) -> int:
-    return operands.members * math.prod(math.ceil(size / int(SIDE.value)) for size in (rows, columns))
+    return operands.members * divide_up(rows, SIDE.value) * divide_up(columns, SIDE.value)

@@ -8,6 +8,7 @@ from trilith._gemm.arithmetic import way_of
 from trilith._gemm.sizes import Sizes, Tile
 from trilith._runtime.device import DeviceInfo
 from trilith._runtime.operands import Precision
+from trilith._runtime.rounding import divide_up
 
 WARPS = 12
 
@@ -66,11 +67,9 @@ def shared_bytes(rows: int, columns: int, stages: int) -> int:
 def clocks(tile: Tile, parts: int, sizes: Sizes, device: DeviceInfo) -> float:
     """How long the SM with the most tasks takes."""
     rows, columns, step = tile
-    multiplying, loading = (
-        rows * columns / _ENTRIES_PER_STEP_CLOCK,
-        (rows + columns) * _LINE_BYTES / _LOADED_BYTES_PER_CLOCK,
-    )
-    steps, tasks = -(-sizes.k // (step * parts)), -(-sizes.tiles(rows, columns) * parts // device.sm_count)
+    multiplying = rows * columns / _ENTRIES_PER_STEP_CLOCK
+    loading = (rows + columns) * _LINE_BYTES / _LOADED_BYTES_PER_CLOCK
+    steps, tasks = divide_up(sizes.k, step * parts), divide_up(sizes.tiles(rows, columns) * parts, device.sm_count)
     task = steps * (max(multiplying, loading) + _STEP_CLOCKS) + rows * columns * _STORE_CLOCKS + _TASK_CLOCKS
     partial_sums = sizes.m * sizes.n * parts / device.sm_count
     gathering = _GATHER_CLOCKS + partial_sums * _GATHER_CLOCKS_PER_ENTRY if parts > 1 else 0

@@ -6,9 +6,10 @@ from functools import partial
 from trilith._runtime.device import DeviceInfo
 from trilith._runtime.kernel import Kernel, Launch
 from trilith._runtime.operands import Precision
+from trilith._runtime.rounding import divide_up, round_up
 from trilith._tiles import BLOCK, WARP
 from trilith._tiles.graphs import NARROW, WIDE, Graph, Room, graph_launch, group_of, panel_for
-from trilith._tiles.launches import check_architecture, divide_up, kernel_of, share_of, triangular
+from trilith._tiles.launches import check_architecture, kernel_of, share_of, triangular
 
 _IN_WARP_THREADS = 128
 
@@ -50,7 +51,7 @@ def _in_warp(batch: int, n: int, element_bytes: int, device: DeviceInfo) -> Plan
     width = max(2, 1 << (n - 1).bit_length())
     matrices = _IN_WARP_THREADS // width
     scratch_bytes = (2 * width + width * (width + 1)) * element_bytes
-    kernel = _kernel("in_warp", element_bytes, device, WIDTH=width, LENGTH=min(width, 4 * divide_up(n, 4)))
+    kernel = _kernel("in_warp", element_bytes, device, WIDTH=width, LENGTH=min(width, round_up(n, 4)))
     return Plan(Launch(kernel, divide_up(batch, matrices), _IN_WARP_THREADS, matrices * scratch_bytes))
 
 
@@ -71,7 +72,7 @@ def _choose_graph(batch: int, n: int, element_bytes: int, device: DeviceInfo) ->
     # Halfway through, each column of tiles reads a quarter of the matrix.
     panel = panel_for(group * n**2 / 4 * element_bytes, device)
     is_chain_bound = _chain_is_the_limit(batch, n, device)
-    pads_little = divide_up(n, WIDE) * WIDE <= 1.05 * divide_up(n, NARROW) * NARROW
+    pads_little = round_up(n, WIDE) <= 1.05 * round_up(n, NARROW)
     # Wide tiles halve the traffic. In FP64 they are slower to factor, and padding costs more.
     if device.has_wgmma and (element_bytes == 4 or (pads_little and not is_chain_bound)):
         return Graph(WIDE, 1, group, panel)

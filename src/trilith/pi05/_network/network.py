@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from trilith._gemm.support import check_device_supports
-from trilith._gemm.workspace import round_up
 from trilith._runtime import launcher
 from trilith._runtime.device import gpu_index
+from trilith._runtime.rounding import round_up
 from trilith.pi05._layout import TOKENS_PER_VIEW
 from trilith.pi05._network.expert import ExpertStack
 from trilith.pi05._network.frame import Frame
