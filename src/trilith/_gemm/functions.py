@@ -10,11 +10,12 @@ from torch import Tensor
 from trilith._gemm import checks
 from trilith._gemm.checks import Scalar
 from trilith._gemm.operators import MATMUL, PRODUCT, remember
-from trilith._gemm.plan import TILE_SHAPES, GemmPlan, choose_plan
+from trilith._gemm.plan import GemmPlan, choose_plan
 from trilith._gemm.repeats import Call
 from trilith._gemm.request import ACTIVATIONS, GATED_ACTIVATIONS, Product, Term
 from trilith._gemm.sizes import Sizes
 from trilith._gemm.support import ALL_TYPES, FP8_TYPES, check_device_supports
+from trilith._gemm.tiling import TILE_SHAPES
 from trilith._runtime.access import writes
 from trilith._runtime.device import Device, device_info
 from trilith._runtime.errors import ArgumentError, UnsupportedArgumentError

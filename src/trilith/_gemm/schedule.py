@@ -9,10 +9,11 @@ from trilith._gemm.kernels.matrices import ABSENT, Matrices
 from trilith._gemm.kernels.planes import Planes
 from trilith._gemm.kernels.product import Problem, Schedule, product_kernel
 from trilith._gemm.packing import NOT_PACKED, pack
-from trilith._gemm.plan import RESERVED_SHARED_BYTES, THIN_ROWS, GemmPlan
+from trilith._gemm.plan import GemmPlan
 from trilith._gemm.ring.launch import ring_launch
 from trilith._gemm.sizes import Sizes
 from trilith._gemm.tile_maps import with_tile_map
+from trilith._gemm.tiling import RESERVED_SHARED_BYTES
 from trilith._gemm.workspace import Workspace
 from trilith._runtime.arguments import ALIGNMENT, Count, Fixed
 from trilith._runtime.device import DeviceInfo, starts_early
@@ -25,6 +26,7 @@ from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
 _MAX_PROGRAMS = 1 << 30
 _MAX_PARTIAL_SUMS = 1 << 24
 _FEW_PARTIAL_SUMS = 1 << 16
+_THIN_ROWS = 64  # up to here a product's time is that of reading its other operand
 
 
 def launches_of(problem: Problem, sizes: Sizes, plan: GemmPlan, same_address: bool, device: DeviceInfo) -> Launches:
@@ -102,7 +104,7 @@ def _schedule(
     has_room = pipeline_bytes + _epilogue_bytes(problem, rows * columns) <= device.shared_memory
     overlaps_tiles = rows * columns > 128 * 128 and has_room and has_row_map and is_whole and tasks > device.sm_count
     # Not with a table of offsets, which earlier work may still be writing.
-    is_thin = sizes.m <= THIN_ROWS and tasks <= device.sm_count and problem.b.offsets is None and not is_packed
+    is_thin = sizes.m <= _THIN_ROWS and tasks <= device.sm_count and problem.b.offsets is None and not is_packed
     b_stays_in_l2 = sizes.batch * sizes.n * sizes.k * plan.dtype.itemsize <= device.l2_cache // 4
     # Started early, the gathering blocks would all crowd onto the few idle SMs.
     has_much_to_gather = is_split and sizes.batch * sizes.m * sizes.n * plan.split_k > _FEW_PARTIAL_SUMS
