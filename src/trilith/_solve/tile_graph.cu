@@ -28,15 +28,9 @@ inline void feed_task(const Graph& graph, Task task, Cursor& cursor) {
 }
 
 inline void feed(const Graph& graph, Shared& shared) {
-  Cursor cursor{shared.ring};
-  for (int round = 0;; ++round) {
-    const Task task = graph.draw_task();
-    if (lane() == 0) shared.tasks[round % 2] = task;
-    arrive<kTaskBarrier>(kTileBlocks + 1);
-    if (!task.exists()) return await_small_copies();
+  post_tasks<kTaskBarrier, kTileBlocks - 3>(graph, shared, [&](Task task, Cursor& cursor) {
     if (!task.packs()) feed_task(graph, task, cursor);
-    shared.written[kTileBlocks - 3].await_end_of(round);  // a task drawn earlier would wait here while others are idle
-  }
+  });
 }
 
 // A row of the factor counts as one tile's slabs.

@@ -11,6 +11,21 @@ template <class Shared> Shared& start_crew() {
   return shared;
 }
 
+// The feeder draws tasks, posts each at kPosted, and calls `feed(task, cursor)`. It draws the next only once the workers
+// have written the slab kAwaited: a task drawn earlier would wait here while other thread blocks are idle.
+template <int kPosted, int kAwaited, class Graph, class Shared, class Feed>
+void post_tasks(const Graph& graph, Shared& shared, Feed feed) {
+  Cursor cursor{shared.ring};
+  for (int round = 0;; ++round) {
+    const auto task = graph.draw_task();
+    if (lane() == 0) shared.tasks[round % 2] = task;
+    arrive<kPosted>(kTileBlocks + 1);
+    if (!task.exists()) return await_small_copies();
+    feed(task, cursor);
+    shared.written[kAwaited].await_end_of(round);
+  }
+}
+
 // A worker calls `run(task, cursor)` for each task that the feeder posts at kPosted. When there are no more, it wakes
 // the announcer at kAnnounced, so that it sees that too.
 template <int kPosted, int kAnnounced, class Shared, class Run> void work_on_tasks(Shared& shared, Run run) {

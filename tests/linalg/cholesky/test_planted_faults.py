@@ -15,7 +15,7 @@ FAULTS = {
     "no wait for a slab": ("tile_graph", "kAllLanes, seen >= target", "kAllLanes, (seen = max(seen, target)) > 0"),
     "no wait for a free stage": ("tile_graph", "cursor.claim();", ""),
     "no wait for a product": ("tile_graph", "await_products<0>(), pin(terms)", "await_products<1>(), pin(terms)"),
-    "no tickets": ("tile_graph", "draw_ticket(*graph.tickets)", "blockIdx.x + round * gridDim.x"),
+    "no tickets": ("tile_graph", "graph.draw_task()", "graph.task_for(blockIdx.x + round * gridDim.x)"),
 }
 
 

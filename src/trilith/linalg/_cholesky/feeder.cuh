@@ -1,5 +1,6 @@
 // The warp that draws a thread block's tasks, and fills the ring with what other tasks have made.
 #include "_tiles/relay.cuh"
+#include "_tiles/roles.cuh"
 #include "linalg/_cholesky/crew.cuh"
 
 inline void feed_task(const Graph& graph, Task task, Cursor& cursor) {
@@ -15,13 +16,7 @@ inline void feed_task(const Graph& graph, Task task, Cursor& cursor) {
 }
 
 inline void feed(const Graph& graph, Shared& shared) {
-  Cursor cursor{shared.ring};
-  for (int round = 0;; ++round) {
-    const Task task = uniform(graph.task_for(draw_ticket(*graph.tickets)));
-    if (lane() == 0) shared.tasks[round % 2] = task;
-    arrive<kTaskBarrier>(kTileBlocks + 1);
-    if (!task.exists()) return await_small_copies();
+  post_tasks<kTaskBarrier, kTileBlocks - 2>(graph, shared, [&](Task task, Cursor& cursor) {
     feed_task(graph, task, cursor);
-    shared.written[kTileBlocks - 2].await_end_of(round);  // a task drawn earlier would wait here while others are idle
-  }
+  });
 }

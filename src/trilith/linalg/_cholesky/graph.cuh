@@ -27,6 +27,9 @@ struct Graph {
   Slab* row_slabs(int matrix, int row) const { return reinterpret_cast<Slab*>(tile_room(matrix, row, 0)); }
   Slot* diagonal_slots(int matrix, int row) const { return tile_room(matrix, row, row); }
 
+  // By a whole warp.
+  Task draw_task() const { return uniform(task_for(draw_ticket(*tickets))); }
+
   // The matrices of a group take turns at each of their tiles.
   Task task_for(int ticket) const {
     const int batch = problem.batch, tasks = triangular(tiles());
