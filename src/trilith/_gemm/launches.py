@@ -20,7 +20,7 @@ from trilith._runtime.arguments import Fixed, Pointer
 from trilith._runtime.sequence import Launches
 
 _OPERANDS = ("out", "a", "b", *TERMS)
-_SMALL_DEPTH = 128  # small calls also share a plan
+_SMALL_DEPTH = 128  # small calls are planned as at least this deep, so that they share a compilation
 
 Listed = tuple[tuple[str, int], ...]
 """The operands whose members lie anywhere, in the order of their tables of offsets; and each table's unit."""
@@ -72,9 +72,7 @@ def launches_for(
 def _problem(
     operands: Operands, listed: Listed, activation: str | None, a_triangle: str | None, out_triangle: str | None
 ) -> Problem:
-    named = {name: operands.matrices(name) for name in ("a", "b", "out")} | {
-        name: operands.term(name) for name in TERMS
-    }
+    named = {name: operands.term(name) if name in TERMS else operands.matrices(name) for name in _OPERANDS}
     for table, (name, unit) in enumerate(listed):
         offsets = Pointer("offsets", torch.int64, table * operands.members * torch.int64.itemsize, is_aligned=False)
         named[name] = named[name]._replace(offsets=offsets, offset_unit=Fixed(unit))

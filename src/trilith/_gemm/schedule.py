@@ -91,11 +91,8 @@ def _schedule(
     problem: Problem, planes: Planes, partial_sums: Matrices, sizes: Sizes, plan: GemmPlan, device: DeviceInfo
 ) -> Schedule:
     rows, columns, step = plan.tile
-    tasks, is_split, is_packed = (
-        sizes.tiles(rows, columns) * plan.split_k,
-        plan.split_k > 1,
-        planes.verdicts is not None,
-    )
+    tasks = sizes.tiles(rows, columns) * plan.split_k
+    is_split, is_packed = plan.split_k > 1, planes.verdicts is not None
     is_whole = not (problem.a_triangle or problem.out_triangle)
     has_row_map = (planes.a.planes if is_packed else problem.a).by_rows is not None
 

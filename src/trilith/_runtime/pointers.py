@@ -49,7 +49,9 @@ def from_pointer(
     if strides is None:
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     strides = _checked_counts("strides", strides)
-    size = _bytes_spanned(shape, strides, dtype)
+    if len(strides) != len(shape):
+        raise ArgumentError(f"strides is {strides}, but shape {shape} needs {len(shape)} of them")
+    size = elements_spanned(shape, strides) * dtype.itemsize
     if max(address + size, math.prod(shape)) >= _LIMIT:
         raise ArgumentError(f"shape {shape} with strides {strides} overflows 64-bit addresses")
 
@@ -79,12 +81,6 @@ def _checked_counts(name: str, given: Iterable[int]) -> tuple[int, ...]:
     if not all(0 <= count < _LIMIT for count in counts):
         raise ArgumentError(f"{name} is {counts}, but no entry may be negative or overflow 64 bits")
     return counts
-
-
-def _bytes_spanned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> int:
-    if len(strides) != len(shape):
-        raise ArgumentError(f"strides is {strides}, but shape {shape} needs {len(shape)} of them")
-    return elements_spanned(shape, strides) * dtype.itemsize
 
 
 def _device_holding(address: int, size: int, device: Device) -> torch.device:

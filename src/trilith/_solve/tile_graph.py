@@ -39,12 +39,12 @@ _PACKED_TILES_FOR_A_TASK = 4
 
 
 def microseconds(tile: int, sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
-    """An inverse has half of the tasks, and a third of the products."""
+    """The estimated time. An inverse has half of the tasks, and a third of the products."""
     if tile == WIDE and not device.has_wgmma:
         return math.inf
     sweep = sweeps[0]
     steps, bands = divide_up(sweep.n, tile), divide_up(sweep.vectors, tile)
-    tiles, length = (bands * steps, steps) if not sweep.starts_from_identity else (triangular(steps), steps * 2 / 3)
+    tiles, length = (triangular(steps), steps * 2 / 3) if sweep.starts_from_identity else (bands * steps, steps)
     share = sweep.batch / device.sm_count
     return _COSTS[sweep.element_bytes, tile].total(
         steps=steps,
@@ -56,7 +56,7 @@ def microseconds(tile: int, sweeps: Sequence[Sweep], device: DeviceInfo) -> floa
 
 
 def launches(tile: int, sweeps: Sequence[Sweep], device: DeviceInfo) -> Launches:
-    """They follow each other, so they share the room for packed tiles. Each has its own counters."""
+    """All sweeps' launches. They run in turn, so they share the room for packed tiles, but not their counters."""
     first = sweeps[0]
     batch, steps, bands = first.batch, divide_up(first.n, tile), divide_up(first.vectors, tile)
     is_surveyed = first.element_bytes == 4
@@ -82,7 +82,7 @@ def launches(tile: int, sweeps: Sequence[Sweep], device: DeviceInfo) -> Launches
 
 
 def choose_graph(tile: int, sweep: Sweep, element_bytes: int, device: DeviceInfo) -> Graph:
-    """Halfway through, a step reads half of each band of its group."""
+    """The order of the tasks. The panel suits the halfway point, where a step reads half of each band of its group."""
     group = group_of(sweep.batch * divide_up(sweep.vectors, tile), tile)
     panel = panel_for(group * tile * sweep.n / 2 * element_bytes, device) if sweep.n > _MAX_ORDER_WITHOUT_PANELS else 1
     return Graph(tile, 2 if tile == NARROW and _room(tile, element_bytes).can_share_an_sm(device) else 1, group, panel)

@@ -88,12 +88,8 @@ def _as_left_hand(
 ) -> tuple[Tensor, Tensor, str, Output | None]:
     if left:
         return a, b, triangle_named(upper), output
-    return (
-        a.mT,
-        b.mT,
-        triangle_named(not upper),
-        output and Output(output.name, output.tensor.mT, output.tensor.mT.shape),
-    )
+    target = output and Output(output.name, output.tensor.mT, output.tensor.mT.shape)
+    return a.mT, b.mT, triangle_named(not upper), target
 
 
 def _as_given(result: Tensor, left: bool, output: Output | None) -> Tensor:

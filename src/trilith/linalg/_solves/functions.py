@@ -57,9 +57,8 @@ def cholesky_solve(B: Array, L: Array, upper: bool = False, *, out: Array | None
     if out is None and (known := repeat(call_with("cholesky_solve", upper), L, B)):
         return known[0]
     factor = as_square("L", L)
-    return _run(
-        CHOLESKY_SOLVE, {"L": factor, "B": as_right_hand_side(B, "L", factor)}, _checked_flags(upper=upper), out
-    )
+    inputs = {"L": factor, "B": as_right_hand_side(B, "L", factor)}
+    return _run(CHOLESKY_SOLVE, inputs, _checked_flags(upper=upper), out)
 
 
 @writes("out")

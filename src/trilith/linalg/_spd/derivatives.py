@@ -58,11 +58,8 @@ def _log_prob_gradients(wanted: Wanted, gradient: Tensor, a: Tensor, factor: Ten
     if not wanted[0]:
         return None, None, columns_gradient
     weights = gradient[..., None, :].sum_to_size(*a.shape[:-2], 1, 1) / -2
-    return (
-        product_plus(*outer_operands(columns_gradient / -2, x, a), weights, _invert(a, factor)),
-        None,
-        columns_gradient,
-    )
+    a_gradient = product_plus(*outer_operands(columns_gradient / -2, x, a), weights, _invert(a, factor))
+    return a_gradient, None, columns_gradient
 
 
 def _log_prob_tangent(tangents: Changes, a: Tensor, factor: Tensor, columns: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from trilith.linalg._spd import derivatives
 
 
 def log_density(factor: Tensor, whitened: Tensor) -> Tensor:
-    """Of a centred Gaussian with this factor, at each column of factor @ whitened."""
+    """The log-density of a centred Gaussian with this factor, at each column of `factor @ whitened`."""
     normaliser = _half_logdet(factor)[..., None] + factor.shape[-1] * math.log(2 * math.pi) / 2
     return torch.add(-normaliser, whitened.square().sum(-2), alpha=-0.5)
 
@@ -57,11 +57,11 @@ def _like_matrices(_a: Tensor, factor: Tensor) -> Tensor:
     return factor.new_empty(factor.shape)
 
 
-def _one_a_matrix(_a: Tensor, factor: Tensor) -> Tensor:
+def _per_matrix(_a: Tensor, factor: Tensor) -> Tensor:
     return factor.new_empty(factor.shape[:-2])
 
 
-def _one_a_column(_a: Tensor, factor: Tensor, columns: Tensor) -> Tensor:
+def _per_column(_a: Tensor, factor: Tensor, columns: Tensor) -> Tensor:
     *batch, _, count = result_shape(factor, columns)
     return factor.new_empty((*batch, count))
 
@@ -79,5 +79,5 @@ def _declare(
 
 SOLVE_SPD = _declare("solve_spd", ", Tensor b", _solve, _like_solution, derivatives.OF_SOLVE)
 INVERT_SPD = _declare("invert_spd", "", _invert, _like_matrices, derivatives.OF_INVERSE)
-LOGDET_SPD = _declare("logdet_spd", "", _logdet, _one_a_matrix, derivatives.OF_LOGDET)
-GAUSSIAN_LOG_PROB = _declare("gaussian_log_prob", ", Tensor columns", _log_prob, _one_a_column, derivatives.OF_LOG_PROB)
+LOGDET_SPD = _declare("logdet_spd", "", _logdet, _per_matrix, derivatives.OF_LOGDET)
+GAUSSIAN_LOG_PROB = _declare("gaussian_log_prob", ", Tensor columns", _log_prob, _per_column, derivatives.OF_LOG_PROB)
