@@ -69,7 +69,7 @@ class Operands:
         return math.prod(axis.size for axis in self.batch)
 
     def batch_sizes(self) -> tuple[Count, ...]:
-        """Innermost first."""
+        """The sizes of the batch's axes, innermost first."""
         return tuple(Count(axis.size) for axis in self.batch)
 
     def fold_batch_into_rows(self, shared: str) -> None:

@@ -53,7 +53,7 @@ class GemmPlan:
         return replace(self, tile=(1 << rows.bit_length() - 1, columns, step), warps=8, stages=min(self.stages, 4))
 
     def _numbers(self) -> tuple[int, ...]:
-        """As an operator's argument."""
+        """The plan as integers, which an operator can take."""
         return *self.tile, self.warps, self.stages, self.split_k, self._planes, *self._capability
 
 
@@ -69,7 +69,7 @@ def plan_from(numbers: tuple[int, ...], dtype: torch.dtype, precision: Precision
 
 
 def _can_run(plan: GemmPlan, device: DeviceInfo) -> bool:
-    """A caller may have changed its fields."""
+    """Whether a plan is sound: a caller may have changed its fields."""
     allowed_planes = (0, _PLANES[plan.precision]) if plan.dtype == torch.float32 else (0,)
     if plan.split_k not in range(1, _MAX_PARTS + 1) or plan.stages < 2 or plan._planes not in allowed_planes:
         return False

@@ -1,4 +1,7 @@
-"""A call like an earlier one goes straight to its launches: the checks cost the host more than a small product."""
+"""A call like an earlier one goes straight to its launches: the checks cost the host more than a small product.
+
+Unlike `_runtime/repeats.py` it follows numbers, alignment and `out`, which PyTorch's guards do not compare.
+"""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple

@@ -87,7 +87,7 @@ def clocks(tile: Tile, parts: int, stages: int, sizes: Sizes, arithmetic: Arithm
 
 
 def fitting_stages(tile: Tile, arithmetic: Arithmetic, device: DeviceInfo) -> int:
-    """As many as shared memory holds."""
+    """As many stages as shared memory holds."""
     return (device.shared_memory - RESERVED_SHARED_BYTES) // _step_bytes(tile, arithmetic)
 
 

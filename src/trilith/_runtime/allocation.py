@@ -13,7 +13,7 @@ _on_current_gpu: Allocator = torch._C._dynamo.guards._empty_strided_cuda  # type
 
 
 def allocator_for(device: int) -> Allocator:
-    """`device` is as `Tensor.get_device` gives it: a GPU's index, or -1."""
+    """The quickest allocator for a device, which is a GPU's index or -1, as `Tensor.get_device` gives it."""
     if device >= 0 and device == torch._C._cuda_getDevice():
         return _on_current_gpu
     place = device if device >= 0 else "cpu"

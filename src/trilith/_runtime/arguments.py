@@ -67,7 +67,7 @@ class Words(NamedTuple):
     tile_maps: tuple[tuple[int, TileMap], ...]
 
     def names(self) -> set[str]:
-        """Of the values that a launch needs."""
+        """The names of the values that a launch needs."""
         return {name for _, name, _ in self.named} | {tiles.data.name for _, tiles in self.tile_maps}
 
     def filled(self, values: Mapping[str, int]) -> "array[int]":
@@ -79,7 +79,7 @@ class Words(NamedTuple):
 
 
 def words_of(flat: Iterable[Pointer | Number | TileMap | int]) -> Words:
-    """A word for each."""
+    """Give each leaf one word."""
     placed = list(enumerate(flat))
     pointers = [(place, leaf.name, leaf.offset) for place, leaf in placed if isinstance(leaf, Pointer)]
     numbers = [(place, leaf.name, 0) for place, leaf in placed if isinstance(leaf, Number)]

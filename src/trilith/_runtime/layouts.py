@@ -34,12 +34,12 @@ def batch_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None
 
 @functools.lru_cache(maxsize=4096)
 def elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """From the first element to the last, both included."""
+    """How many elements lie from the first to the last, both included."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def bytes_spanned(tensor: Tensor) -> int:
-    """From its first byte to its last, both included."""
+    """How many bytes lie from a tensor's first to its last, both included."""
     return elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize
 
 

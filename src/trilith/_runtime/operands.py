@@ -54,7 +54,7 @@ def as_square(name: str, value: Array) -> Tensor:
 
 
 def is_integer(value: Any) -> TypeGuard[int]:
-    """A bool is not."""
+    """Whether a value is an integer, and not a bool."""
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
@@ -90,7 +90,7 @@ def _import(name: str, value: Array) -> Tensor:
 
 
 def backward_axes(value: Array) -> list[int]:
-    """Those with a negative stride."""
+    """The axes with a negative stride."""
     return [axis for axis, stride in enumerate(getattr(value, "strides", None) or ()) if stride < 0]
 
 

@@ -150,7 +150,7 @@ def on_own_shards(function: Callable[..., Any], *matrices: Tensor) -> Any:
 
 
 def _has_dtensor(arguments: tuple[Any, ...]) -> bool:
-    """Its module is slow to import, and a program that has a DTensor has done so."""
+    """Without importing DTensor, which is slow: a program that has one has imported it already."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return dtensor is not None and any(isinstance(argument, dtensor) for argument in arguments)
 

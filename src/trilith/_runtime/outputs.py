@@ -64,7 +64,7 @@ def run_into(outputs: Sequence[Output], operator: Operator, *arguments: Any) -> 
 
 
 def copy_into(output: Output, result: Tensor) -> None:
-    """An empty output first takes the result's shape and strides."""
+    """Store a result. An empty output first takes its shape and strides."""
     if output.tensor.shape != result.shape:
         output.tensor.resize_(result.numel()).as_strided_(result.shape, result.stride())
     output.tensor.copy_(result)

@@ -1,4 +1,8 @@
-"""A call like an earlier one goes straight to its launches: checks cost the host more than a small problem."""
+"""A call like an earlier one goes straight to its launches: checks cost the host more than a small problem.
+
+This is the quicker of two such caches, for calls that take only tensors and flags and return new results.
+`_gemm/repeats.py` also takes numbers and `out`, and launches that depend on alignment.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
@@ -28,6 +32,7 @@ class _Known(NamedTuple):
     requires_grad: bool
     device: int
     rooms: tuple[tuple[tuple[int, ...], tuple[int, ...], torch.dtype], ...]
+    """Each result's shape, strides and type."""
     launches: Launches
     pick: Callable[[list[int]], tuple[int, ...]]
 
@@ -36,15 +41,12 @@ KNOWN: dict[Hashable, tuple[_Known, ...]] = {}
 
 
 def call_with(name: str, *flags: Any) -> tuple[Any, ...]:
-    """What `repeat` knows a function and its flags by."""
+    """The key for a function and its flags. It has their types too, since 1 equals True but is refused."""
     return name, *flags, *map(type, flags)
 
 
 def repeat(call: tuple[Any, ...], *inputs: Any) -> list[Tensor] | None:
-    """For unchecked inputs: new results, if nothing but known launches is needed.
-
-    `call` stands for the function and its options. It holds each flag's type too, since 1 equals True but is refused.
-    """
+    """Run a known call on unchecked inputs and return its results; None if it is not known."""
     # The guard sees all else that could watch a call: it compares the dispatcher's state too.
     if is_dynamo_compiling() or _len_torch_dispatch_stack() or forward_ad._current_level >= 0:
         return None
@@ -67,7 +69,7 @@ def repeat(call: tuple[Any, ...], *inputs: Any) -> list[Tensor] | None:
 def remember(
     call: tuple[Any, ...], inputs: Sequence[Tensor], results: Sequence[Tensor], launches: Launches, names: Sequence[str]
 ) -> None:
-    """Note a checked call whose whole work was these launches. `names` are theirs for the inputs, then the results."""
+    """Note a checked call whose whole work was these launches, which know the inputs, then the results, by `names`."""
     if not is_plain_call(*inputs):
         return
     if len(KNOWN) >= _MAX_SHAPES:

@@ -24,7 +24,7 @@ class Launches:
         used = {name for launch in kernels for name in launch.words.names()}
         self._names = sorted(used - regions.keys())
         self.pick = operator.itemgetter(*self._names, self._names[0])  # one name alone would not give a tuple
-        """From a call's values by name, those that the kernels read."""
+        """Takes from a call's values by name those that the kernels read."""
 
     def picker_among(self, names: Sequence[str]) -> Callable[[list[int]], tuple[int, ...]]:
         """As `pick`, for values that are listed in the order of these names."""

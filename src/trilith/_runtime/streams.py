@@ -27,7 +27,7 @@ def lend(count: int, device: int, borrower: object) -> list[Stream]:
 
 
 def is_capturing(stream: Stream) -> bool:
-    """Unlike PyTorch's answer, false once the capture is spoilt."""
+    """Whether a capture is under way. Unlike PyTorch's answer, this is false once the capture has failed."""
     _, status = driver.cuStreamIsCapturing(stream.cuda_stream)
     return bool(status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE)
 

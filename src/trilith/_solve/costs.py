@@ -9,11 +9,11 @@ class Costs(NamedTuple):
     """In microseconds, fitted to an H100's times for one sweep."""
 
     step: float
-    """Of each step that must wait for the one before."""
+    """The cost of each step that must wait for the one before."""
     task: float
-    """Of each of an SM's tasks."""
+    """The cost of each of an SM's tasks."""
     product: float
-    """Of each product in those."""
+    """The cost of each product in those tasks."""
 
     def total(self, *, steps: float, tasks: float, products: float, sweeps: int, launches: int) -> float:
         """A sweep takes as long as its chain of steps, or as one SM's share of the work."""

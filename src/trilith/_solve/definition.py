@@ -7,7 +7,7 @@ from trilith._solve.request import Request
 
 
 def solve_into(x: Tensor, a: Tensor, b: Tensor | None, request: Request) -> None:
-    """As the kernels' function of this name."""
+    """Fill `x` with the solution, or without `b` the inverse."""
     upper, identity = request.upper, b is None
     rest = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device) if b is None else b
     if request.is_cholesky:

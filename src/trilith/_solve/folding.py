@@ -30,7 +30,7 @@ class Folded(NamedTuple):
 
 
 def fold(x: Layout, a: Layout, b: Layout | None) -> Folded | None:
-    """None if the systems, or the vectors of one, are not evenly spaced in some tensor."""
+    """The flat batch; None if the systems, or the vectors of one, are not evenly spaced in some tensor."""
     shape = x[0]
     a_strides, x_strides = _broadcast(a, shape[:-2] + a[0][-2:]), x[1]
     own_axes, shared_axes = split_axes(shape, a_strides, can_share=b is not None)

@@ -29,7 +29,7 @@ class _Shares(NamedTuple):
 
 
 def microseconds(sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
-    """A task is a set of thread blocks that fills an SM."""
+    """The estimated time. A task is a set of thread blocks that fills an SM."""
     sweep = sweeps[0]
     shares = _shares(sweep, device)
     if shares.shared_bytes > device.shared_memory:
@@ -41,7 +41,7 @@ def microseconds(sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
 
 
 def launches(sweeps: Sequence[Sweep], device: DeviceInfo) -> Launches:
-    """One for all sweeps."""
+    """One launch for all sweeps."""
     sweep = sweeps[0]
     width, matrices, vectors, parts, blocks, shared_bytes = _shares(sweep, device)
     blocks_per_sm = _blocks_per_sm(width, sweep)

@@ -15,7 +15,10 @@ from trilith._solve.sweeps import sweeps_for
 
 
 def solve_into(x: Tensor, a: Tensor, b: Tensor | None, request: Request) -> Launches | None:
-    """Fill `x`, which is not empty, with the solution, or without `b` the inverse. Return as the steps do."""
+    """Fill `x`, which is not empty, with the solution, or without `b` the inverse.
+
+    Return the launches, if they were all the work, so that the call can be repeated.
+    """
     if x.data_ptr() == a.data_ptr():
         solve_into(x, a.clone(), b, request)  # every vector needs entries that another overwrites
     elif launches := _run(x, a, b, request):

@@ -28,7 +28,7 @@ _COSTS = {
 
 
 def microseconds(sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
-    """A task is a strip."""
+    """The estimated time. A task is a strip."""
     sweep, count = sweeps[0], len(sweeps)
     if sweep.starts_from_identity:
         return math.inf
@@ -39,7 +39,7 @@ def microseconds(sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
 
 
 def launches(sweeps: Sequence[Sweep], device: DeviceInfo) -> Launches:
-    """One for each sweep."""
+    """One launch for each sweep."""
     first, element_bytes = sweeps[0], sweeps[0].element_bytes
     together, groups, strips = _cut(first)
     square_bytes, mail_bytes = WARP * (WARP + 1) * element_bytes, together * WARP * element_bytes

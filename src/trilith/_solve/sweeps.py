@@ -38,18 +38,18 @@ class Views(NamedTuple):
         return self._replace(band=band)
 
     def transposed(self) -> "Views":
-        """Of square matrices."""
+        """The transposes of square matrices."""
         return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
 
     def with_columns_reversed(self) -> "Views":
-        """From last to first."""
+        """The same matrices, with their columns from last to first."""
         to_last = (self.columns - 1) * self.column_stride * self.data.dtype.itemsize
         return self._replace(
             data=replace(self.data, offset=self.data.offset + to_last), column_stride=-self.column_stride
         )
 
     def reversed(self) -> "Views":
-        """Of square matrices: with the rows reversed too, which makes an upper triangle a lower one."""
+        """Square matrices with rows and columns reversed, which makes an upper triangle a lower one."""
         return self.with_columns_reversed().transposed().with_columns_reversed().transposed()
 
 
@@ -70,28 +70,28 @@ class Sweep(NamedTuple):
 
     @property
     def vectors(self) -> int:
-        """Of each system."""
+        """How many vectors each system has."""
         return self.x.rows
 
     @property
     def element_bytes(self) -> int:
-        """Of the caller's type."""
+        """The size of the caller's type."""
         return self.l.data.dtype.itemsize
 
     @property
     def starts_from_identity(self) -> bool:
-        """Whether it is an inverse's first."""
+        """Whether this is an inverse's first sweep."""
         return self.b.band == _NONE
 
 
 def kernel_for(sweep: Sweep, name: str, element_bytes: int, device: DeviceInfo, **defines: int | str) -> Kernel:
-    """One that reads and writes the sweep's type, and computes in a type of this size."""
+    """A kernel that reads and writes the sweep's type, and computes in a type of this size."""
     stored = "float" if sweep.element_bytes == 4 else "double"
     return kernel_of(f"_solve/{name}.cu", f"solve_{name}", element_bytes, device, {"STORED": stored, **defines})
 
 
 def sweeps_for(systems: Folded, request: Request, dtype: torch.dtype) -> list[Sweep]:
-    """Their addresses are named a, b and x."""
+    """The sweeps that solve or invert these systems. Their addresses are named a, b and x."""
 
     def views(name: str, strides: Strides, rows: int) -> Views:
         return Views(Pointer(name, dtype), *strides, rows, systems.n)

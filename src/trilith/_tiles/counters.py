@@ -18,11 +18,11 @@ _THREADS = 256
 
 
 def counter_at(index: int) -> Pointer:
-    """One of that region's."""
+    """The address of one counter in that region."""
     return Pointer(COUNTERS.name, COUNTERS.dtype, index * COUNTER_WORDS * COUNTERS.dtype.itemsize)
 
 
 def clearing_launch(count: int, device: DeviceInfo) -> Launch:
-    """What must run just before a kernel that uses so many."""
+    """The launch that zeroes so many counters. Unlike a memset, it lets the next kernel start early."""
     kernel = kernel_of("_tiles/clear_counters.cu", "clear_counters", 4, device, {})
     return Launch(kernel, divide_up(count, _THREADS), _THREADS, 0, struct_of([], COUNTERS, count))

@@ -44,7 +44,7 @@ class Room:
     other_bytes: int
 
     def stages(self, shared_bytes: int) -> int:
-        """Of the ring."""
+        """How many stages the ring gets."""
         return min(_MAX_STAGES, (shared_bytes - self.other_bytes - _FIELDS_BYTES) // self.stage_bytes)
 
     def can_share_an_sm(self, device: DeviceInfo) -> bool:
@@ -53,12 +53,12 @@ class Room:
 
 
 def group_of(members: int, rows_each: int) -> int:
-    """The size of groups that are all nearly as large."""
+    """How many members a group gets, so that all groups are nearly as large."""
     return divide_up(members, max(1, math.ceil(members * rows_each / _GROUP_ROWS - _GROUP_SLACK)))
 
 
 def panel_for(bytes_read: float, device: DeviceInfo) -> int:
-    """Its width, given what one column of tiles reads."""
+    """The width of a panel, given what one column of tiles reads."""
     times_l2 = bytes_read / device.l2_cache
     return 1 if times_l2 <= 0.75 else 2 if times_l2 <= 4 else 3
 
@@ -66,7 +66,7 @@ def panel_for(bytes_read: float, device: DeviceInfo) -> int:
 def graph_launch(
     kernel_with: Callable[..., Kernel], graph: Graph, room: Room, tasks: int, device: DeviceInfo
 ) -> Launch:
-    """`kernel_with` takes defines as keywords."""
+    """The launch of a tile graph. `kernel_with` makes its kernel, from defines given as keywords."""
     is_wide = graph.tile == WIDE
     threads = (graph.tile // BLOCK + (_WARPGROUP if is_wide else _HELPER_WARPS)) * WARP
     shared_bytes = share_of(device, graph.blocks_per_sm)  # all of it, which keeps further blocks off the SM

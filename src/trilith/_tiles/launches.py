@@ -21,7 +21,7 @@ def check_architecture(operation: str, device: DeviceInfo) -> None:
 def kernel_of(
     path: str, entry: str, element_bytes: int, device: DeviceInfo, defines: Mapping[str, int | str]
 ) -> Kernel:
-    """One that computes in a type of this size, and itself waits for earlier work."""
+    """A kernel that computes in a type of this size, and itself waits for earlier work."""
     return Kernel(path, entry, (("REAL_BITS", 8 * element_bytes), *defines.items()), starts_early(device))
 
 

@@ -24,7 +24,7 @@ def as_pair(a: Array, b: Array, dtypes: Sequence[torch.dtype] = FLOAT_TYPES) -> 
 
 
 def triangle_named(upper: bool) -> str:
-    """As the operators take it."""
+    """The triangle's name, which is what the operators take."""
     check_flag("upper", upper)
     return "upper" if upper else "lower"
 

@@ -7,7 +7,7 @@ from trilith._gemm.request import Term
 
 
 def geam_into(out: Tensor, a: Tensor, b: Tensor | None, alpha: Term, beta: Term) -> None:
-    """Out = alpha * a + beta * b."""
+    """`out = alpha * a + beta * b`."""
     out.copy_(plus_addend(times(a.to(sum_type(a.dtype)), alpha), alpha, beta, b))
 
 

@@ -1,4 +1,4 @@
-"""geam."""
+"""The sum of two scaled matrices."""
 
 from torch import Tensor
 

@@ -39,7 +39,7 @@ class Update(NamedTuple):
         )
 
     def run(self, product: Product) -> Tensor:
-        """Into c, or a new tensor."""
+        """Compute into c, or into a new tensor, and return that."""
         if self.c is None:
             result: Tensor = PRODUCT(*product)
             return result

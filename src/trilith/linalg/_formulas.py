@@ -13,7 +13,7 @@ from trilith._runtime.operators import is_plain_call
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """At full precision."""
+    """`left @ right`, at full precision."""
     result: Tensor = MATMUL(left, right, left.dtype, "full", None)
     return result
 
@@ -26,7 +26,7 @@ def outer_operands(first: Tensor, second: Tensor, like: Tensor) -> tuple[Tensor,
 
 
 def triangle(matrices: Tensor, upper: bool, strict: bool = False) -> Tensor:
-    """Zeros elsewhere, also in place of NaN; if `strict`, on the diagonal too."""
+    """One triangle, with zeros elsewhere, also in place of NaN; if `strict`, on the diagonal too."""
     return matrices.triu(int(strict)) if upper else matrices.tril(-int(strict))
 
 
@@ -54,7 +54,7 @@ def triangle_of_product(
 
 
 def product_plus(left: Tensor, right: Tensor, weights: Tensor, scratch: Tensor) -> Tensor:
-    """Left @ right + weights * scratch. It may overwrite `scratch`, which has the result's shape."""
+    """`left @ right + weights * scratch`. It may overwrite `scratch`, which has the result's shape."""
     if not is_plain_call(left, right, weights, scratch):
         return torch.addcmul(product(left, right), weights, scratch)
     multiply_into(scratch, Product(left, right, left.dtype, beta=weights, addend=scratch))

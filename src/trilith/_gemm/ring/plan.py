@@ -45,7 +45,7 @@ def sums_in_registers(dtype: torch.dtype, precision: Precision, device: DeviceIn
 
 
 def tiles(dtype: torch.dtype, precision: Precision, device: DeviceInfo) -> list[Tile]:
-    """A thread holds its share of the sums; and if they are added in registers, one product's terms."""
+    """The tiles whose sums fit in registers, beside one product's terms if the sums are added there."""
     has_terms = sums_in_registers(dtype, precision, device)
     return [
         (rows, columns, _LINE_BYTES // dtype.itemsize)
@@ -55,7 +55,7 @@ def tiles(dtype: torch.dtype, precision: Precision, device: DeviceInfo) -> list[
 
 
 def stages(tile: Tile, device: DeviceInfo) -> int:
-    """As many as fit."""
+    """As many stages as shared memory holds."""
     return max(count for count in range(_MAX_STAGES + 1) if shared_bytes(*tile[:2], count) <= device.shared_memory)
 
 

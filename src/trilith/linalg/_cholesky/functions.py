@@ -74,7 +74,7 @@ def cholesky_ex(
     if check_errors is not False:
         operands.check_flag("check_errors", check_errors)
     if out is None:
-        known = repeat(("cholesky", upper, type(upper), precision), A)
+        known = repeat(("cholesky", upper, type(upper), precision), A)  # the key that the operator remembers
         results: Sequence[Tensor] = known or CHOLESKY(_checked_input(A, upper, precision), upper, precision)
     elif isinstance(out, (tuple, list)) and len(out) == 2:
         a = _checked_input(A, upper, precision)

@@ -41,7 +41,7 @@ def _allocate(a: Tensor, *_options: Any) -> tuple[Tensor, Tensor]:
 
 
 def new_info(a: Tensor) -> Tensor:
-    """Room for each matrix's."""
+    """Room for each matrix's info."""
     return a.new_empty(a.shape[:-2], dtype=torch.int32)
 
 

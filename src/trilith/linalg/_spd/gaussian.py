@@ -64,7 +64,7 @@ def _log_density_of_columns(factor: Tensor, columns: Tensor) -> Tensor:
 
 
 def _checked(y: Array, covariance: Array | None, factor: Array | None, mean: Array | None) -> tuple[Tensor, Tensor]:
-    """Y less the mean, and whichever matrices were given."""
+    """`y - mean`, and whichever matrices were given."""
     name, given = ("factor", factor) if covariance is None else ("covariance", covariance)
     if given is None or (covariance is not None and factor is not None):
         raise ArgumentTypeError(
@@ -103,7 +103,7 @@ class _Sharing:
         self.columns = vectors.reshape(*(sizes[axis] for axis in own), math.prod(self._shared_sizes), sizes[-1]).mT
 
     def matrices(self, matrices: Tensor) -> Tensor:
-        """Without the axes along which they are shared."""
+        """The matrices, without the axes along which they are shared."""
         return matrices if matrices.ndim == len(self._batch) + 2 else matrices.view(*self._batch, *matrices.shape[-2:])
 
     def as_given(self, by_column: Tensor) -> Tensor:
