@@ -36,6 +36,8 @@ def matmul(
 ) -> Tensor:
     """Multiply matrices, vectors or batches of them, by the rules of `torch.matmul`.
 
+    It is differentiable, unless an operand or the result is FP8.
+
     Args:
         a: float64, float32, bfloat16, float16 or FP8, with any strides.
         b: Of the same type; the two FP8 types may be mixed.
@@ -86,7 +88,8 @@ def linear(
 ) -> Tensor:
     """Return `beta * residual + residual_gate * activation(x_scale * weight_scale * (x @ weight.T) + bias)`.
 
-    It is one kernel, and rounds once. It is not differentiable.
+    All of that is fused into the product, and rounded once. It is not differentiable: use `torch.no_grad()`.
+    One number is a Python number, or a tensor of one element that is read when the kernel runs.
 
     Args:
         x: Of shape (..., K), and any type that `matmul` takes.

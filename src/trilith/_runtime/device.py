@@ -15,7 +15,7 @@ Device = torch.device | str | int | None
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceInfo:
-    """A GPU's description. Sizes are in bytes."""
+    """A GPU's description, as `device_info` returns it. Sizes are in bytes."""
 
     name: str
     capability: tuple[int, int]

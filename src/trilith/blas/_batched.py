@@ -36,9 +36,10 @@ def gemm_batched(
     precision: Precision = "full",
     out_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
-    """`c = alpha * a @ b + beta * c` for each triple of matrices, in one product kernel.
+    """Update each `c` in place to `alpha * a @ b + beta * c`, in one product kernel, and return the list of them.
 
-    A list's matrices have one shape. Inputs may repeat; no c may overlap anything. Returns the list of results.
+    The lists have one length, and a list's matrices have one shape, type and device. Inputs may repeat; no `c` may
+    overlap anything. Without `c_list` the results are new. The other arguments are as for `gemm`.
     """
     a = _as_matrices("a_list", a_list, a_list)
     b, c = _as_matrices("b_list", b_list, a), None if c_list is None else _as_matrices("c_list", c_list, a)

@@ -1,8 +1,4 @@
-"""The routines that update c with a product.
-
-c is updated in place and returned. Without c, beta must be 0, and a new tensor is returned, its unused triangle zero.
-A zero alpha or beta leaves out what it multiplies, even NaN. Leading dimensions are a batch, and broadcast.
-"""
+"""The routines that update c with a product."""
 
 import torch
 from torch import Tensor
@@ -30,7 +26,21 @@ def gemm(
     precision: Precision = "full",
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`c = alpha * a @ b + beta * c`."""
+    """Update `c` in place to `alpha * a @ b + beta * c`, and return it.
+
+    Dimensions before the last two are a batch, and broadcast. No routine of `blas` is differentiable.
+
+    Args:
+        a: (..., m, k), with any strides: float64, float32, bfloat16, float16 or FP8. For a transpose, pass `a.mT`.
+        b: (..., k, n), of the same type; the two FP8 types may be mixed.
+        c: (..., m, n), with the whole batch, and apart from `a` and `b`. With 16-bit operands it may be float32.
+            Without it, `beta` must be 0, and a new tensor is returned.
+        alpha: A number, or a tensor of one element that is read when the kernel runs.
+            A zero leaves out what it multiplies, even NaN.
+        beta: The same, for `c`.
+        precision: As for `trilith.matmul`.
+        out_dtype: As for `trilith.matmul`.
+    """
     call = Call("gemm", precision, out_dtype, a=a, b=b, alpha=alpha, beta=beta, addend=c, out=c)
     if (repeated := call.repeat()) is not None:
         return repeated
@@ -55,7 +65,11 @@ def symm(
     precision: Precision = "full",
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`c = alpha * a @ b + beta * c`, or with `b @ a` unless `left`. One triangle of the symmetric `a` counts."""
+    """Update `c` in place to `alpha * a @ b + beta * c`, for a symmetric `a`, and return it.
+
+    Only the lower triangle of `a` counts, or with `upper` the upper. Unless `left`, the product is `b @ a`.
+    The other arguments are as for `gemm`, but without FP8 operands.
+    """
     a, b = as_pair(a, b)
     update = checked_update({"a": a, "b": b}, sided_shape(a, b, left), c, alpha, beta, precision, out_dtype)
     whole = filled_out(a, triangle_named(upper), "symmetric")
@@ -73,7 +87,11 @@ def syrk(
     precision: Precision = "full",
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """One triangle of `c = alpha * a @ a.mT + beta * c`. The other is left as it is."""
+    """Update one triangle of `c` in place to `alpha * a @ a.mT + beta * c`, and return `c`.
+
+    It is the lower triangle, or with `upper` the upper. The other is left as it is, or without `c` is zero.
+    `a` is (..., n, k). The other arguments are as for `gemm`, but without FP8 operands.
+    """
     a = as_operand("a", a, 2, FLOAT_TYPES)
     return syrkx(a, a, c, upper=upper, alpha=alpha, beta=beta, precision=precision, out_dtype=out_dtype)
 
@@ -90,7 +108,11 @@ def syrkx(
     precision: Precision = "full",
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """One triangle of `c = alpha * a @ b.mT + beta * c`. The other is left as it is."""
+    """Update one triangle of `c` in place to `alpha * a @ b.mT + beta * c`, and return `c`.
+
+    It is the lower triangle, or with `upper` the upper. The other is left as it is, or without `c` is zero.
+    `a` and `b` are (..., n, k). The other arguments are as for `gemm`, but without FP8 operands.
+    """
     a, b = as_pair(a, b)
     update = checked_update({"a": a, "b": b}, _square_shape(a, b), c, alpha, beta, precision, out_dtype)
     return update.run(update.product(a, b.mT, c_triangle=triangle_named(upper)))
@@ -108,7 +130,11 @@ def syr2k(
     precision: Precision = "full",
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """One triangle of `c = alpha * (a @ b.mT + b @ a.mT) + beta * c`. The other is left as it is."""
+    """Update one triangle of `c` in place to `alpha * (a @ b.mT + b @ a.mT) + beta * c`, and return `c`.
+
+    It is the lower triangle, or with `upper` the upper. The other is left as it is, or without `c` is zero.
+    `a` and `b` are (..., n, k). The other arguments are as for `gemm`, but without FP8 operands.
+    """
     a, b = as_pair(a, b)
     update = checked_update({"a": a, "b": b}, _square_shape(a, b), c, alpha, beta, precision, out_dtype)
     triangle = triangle_named(upper)

@@ -15,7 +15,16 @@ from trilith.blas._operators import GEAM, steps_for
 
 @writes("out")
 def geam(a: Array, b: Array, *, alpha: Scalar = 1, beta: Scalar = 1, out: Array | None = None) -> Tensor:
-    """Return `alpha * a + beta * b`. A zero factor leaves out its operand, even NaN. `out` may be `a` or `b`."""
+    """Return `alpha * a + beta * b`.
+
+    Args:
+        a: (..., m, n), with any strides: float64, float32, bfloat16 or float16. For a transpose, pass `a.mT`.
+        b: (..., m, n), of the same type. Its batch broadcasts with that of `a`.
+        alpha: A number, or a tensor of one element that is read when the kernel runs.
+            A zero leaves out its operand, even NaN.
+        beta: The same, for `b`.
+        out: Where to write the result. It may be `a` or `b` itself.
+    """
     call = Call("geam", a=a, b=b, alpha=alpha, beta=beta, out=out)
     if (repeated := call.repeat()) is not None:
         return repeated

@@ -28,7 +28,19 @@ def trmm(
     out_dtype: torch.dtype | None = None,
     out: Array | None = None,
 ) -> Tensor:
-    """Return `alpha * a @ b`, or `alpha * b @ a` unless `left`, where one triangle of `a` counts. `out` may be `b`."""
+    """Return `alpha * a @ b`, for a triangular `a`.
+
+    Args:
+        a: (..., n, n), with any strides: float64, float32, bfloat16 or float16.
+        b: (..., n, k), of the same type. Its batch broadcasts with that of `a`.
+        upper: Whether the upper triangle of `a` counts, or the lower.
+        left: If not, return `alpha * b @ a`, for a `b` of shape (..., k, n).
+        unitriangular: Take the diagonal to be ones.
+        alpha: As for `gemm`.
+        precision: As for `trilith.matmul`.
+        out_dtype: As for `trilith.matmul`.
+        out: Where to write the result. It may be `b` itself.
+    """
     a, b = as_pair(a, b)
     check_precision(precision)
     factor, dtype = as_scalar("alpha", alpha, a.device), result_type(a.dtype, out_dtype)
@@ -53,9 +65,16 @@ def trsm(
     alpha: Scalar = 1,
     out: Array | None = None,
 ) -> Tensor:
-    """Return `x` with `a @ x = alpha * b`, or `x @ a` unless `left`, where one triangle of `a` counts.
+    """Return `x` with `a @ x = alpha * b`, for a triangular `a`. A zero on its diagonal gives Inf or NaN.
 
-    float32 or float64. A zero on the diagonal gives Inf or NaN. `out` may be `b`.
+    Args:
+        a: (..., n, n), with any strides: float32 or float64.
+        b: (..., n, k), of the same type. Its batch broadcasts with that of `a`.
+        upper: Whether the upper triangle of `a` counts, or the lower.
+        left: If not, solve `x @ a = alpha * b`, for a `b` of shape (..., k, n).
+        unitriangular: Take the diagonal to be ones.
+        alpha: As for `gemm`.
+        out: Where to write the result. It may be `b` itself.
     """
     a, b = as_pair(a, b, WIDE_TYPES)
     factor = as_scalar("alpha", alpha, a.device)

@@ -1,8 +1,4 @@
-"""The public functions: they check their arguments, and leave the rest to the operators.
-
-All take float32 or float64 with any strides, read one triangle of the matrix, and never wait for the GPU.
-A zero on the diagonal gives Inf or NaN.
-"""
+"""The public functions: they check their arguments, and leave the rest to the operators."""
 
 from collections.abc import Mapping
 
@@ -30,9 +26,9 @@ def solve_triangular(
     """Return `X` with `A @ X = B`, as `torch.linalg.solve_triangular` does.
 
     Args:
-        A: Of shape (..., n, n).
+        A: float32 or float64, of shape (..., n, n). A zero on the diagonal gives Inf or NaN.
         B: (..., n, k). Its batch broadcasts with that of `A`.
-        upper: Which triangle of `A` is read.
+        upper: Whether the upper triangle of `A` is read, or the lower.
         left: If not, solve `X @ A = B`, for a `B` of shape (..., k, n).
         unitriangular: Take the diagonal to be ones, and do not read it.
         out: Where to write the result. It may be `B` itself.
@@ -50,7 +46,7 @@ def cholesky_solve(B: Array, L: Array, upper: bool = False, *, out: Array | None
 
     Args:
         B: Of shape (..., n, k). Its batch broadcasts with that of `L`.
-        L: Cholesky factors, (..., n, n).
+        L: Cholesky factors: float32 or float64, of shape (..., n, n). Only their triangle is read.
         upper: The factors are upper triangular, and the system is `L.mT @ L @ X = B`.
         out: Where to write the result. It may be `B` itself.
     """
@@ -66,7 +62,7 @@ def cholesky_inverse(L: Array, upper: bool = False, *, out: Array | None = None)
     """Return the inverse of `L @ L.mT`, whole and exactly symmetric, as `torch.cholesky_inverse` does.
 
     Args:
-        L: Cholesky factors, of shape (..., n, n).
+        L: Cholesky factors: float32 or float64, of shape (..., n, n). Only their triangle is read.
         upper: The factors are upper triangular, and `L.mT @ L` is inverted.
         out: Where to write the result. It may be `L` itself.
     """
@@ -80,8 +76,8 @@ def triangular_inverse(A: Array, *, upper: bool, unitriangular: bool = False) ->
     """Return the inverses of triangular matrices, with zeros in the other triangle.
 
     Args:
-        A: Of shape (..., n, n).
-        upper: Which triangle of `A` is read.
+        A: float32 or float64, of shape (..., n, n). A zero on the diagonal gives Inf or NaN.
+        upper: Whether the upper triangle of `A` is read, or the lower.
         unitriangular: Take the diagonal to be ones, and do not read it.
     """
     if known := repeat(call_with("triangular_inverse", upper, unitriangular), A):
