@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from trilith._runtime.device import DeviceInfo
+from trilith._runtime.rounding import divide_up
 
 _SMALLEST_SIDE, _LARGEST_SIDE = 16, 64
 _SHORTEST_STEP, _LONGEST_STEP_BYTES = 32, 1024
@@ -29,7 +30,7 @@ def plan_thin(
     tile_columns = math.gcd(section, _LARGEST_SIDE)
     if tile_columns < _SMALLEST_SIDE or depth % _SHORTEST_STEP:
         return None
-    tiles, parts = math.ceil(rows / tile_rows) * columns // tile_columns, 1
+    tiles, parts = divide_up(rows, tile_rows) * columns // tile_columns, 1
     most_parts = min(_MAX_PARTS, device.sm_count // tiles) if may_split else 1
     while 2 * parts <= most_parts and depth % (2 * parts * _PART_MULTIPLE) == 0:
         parts *= 2
