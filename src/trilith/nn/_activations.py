@@ -9,6 +9,7 @@ from trilith._gemm.checks import Scalar
 from trilith._runtime.access import writes
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.operands import Array, as_input
+from trilith._runtime.outputs import as_output, check_apart
 from trilith.nn._arguments import as_scale, as_values, stored_as
 from trilith.nn._definition import QUANTIZED_TYPE
 from trilith.nn._routine import Room, Routine
@@ -68,7 +69,10 @@ def quantize_fp8(x: Array, scale: Scalar | None = None, *, out: Array | None = N
     if scale is None:
         results = _QUANTIZE(out, x=x)
         return results["out"], results["scale"]
-    stored = _ACTIVATE(out, x=x, out_scale=as_scale("scale", scale, x), dtype=QUANTIZED_TYPE)["out"]
+    divisor = as_scale("scale", scale, x)
+    if out is not None:  # the routine would call it out_scale
+        check_apart([as_output("out", out, x.shape, QUANTIZED_TYPE, x.device)], {"scale": divisor}, {})
+    stored = _ACTIVATE(out, x=x, out_scale=divisor, dtype=QUANTIZED_TYPE)["out"]
     if isinstance(scale, (float, int, numbers.Real)):
         return stored, x.new_full((), float(scale), dtype=torch.float32)
     return stored, as_input("scale", scale)
