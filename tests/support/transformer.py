@@ -110,9 +110,12 @@ def assert_near(result, expected, slack=4e-6):
     torch.testing.assert_close(result.cpu().double(), expected, rtol=about.eps, atol=atol, equal_nan=True)
 
 
+def bits_of(x):
+    return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])
+
+
 def have_equal_bits(first, second):
-    as_bytes = (each.cpu().contiguous().flatten().view(torch.uint8) for each in (first, second))
-    return (first.shape, first.dtype) == (second.shape, second.dtype) and torch.equal(*as_bytes)
+    return first.dtype == second.dtype and torch.equal(bits_of(first.cpu()), bits_of(second.cpu()))
 
 
 def assert_as_defined(given, device):

@@ -1,0 +1,78 @@
+"""What a call returns, what it leaves alone, and what may not disturb it."""
+
+import math
+
+import pytest
+import torch
+from rules.calls import assert_near, assert_same_bits
+from rules.catalogue import USUAL, for_entries
+from support.transformer import tensors_in
+
+import trilith
+
+
+@for_entries()
+def test_a_call_gives_its_reference_and_the_same_bits_again_and_leaves_its_inputs(any_device, require_type, entry):
+    require_type(torch.float8_e4m3fn if "fp8" in entry.name else torch.half)
+    original = entry.call(any_device)
+    first, repeat = original.clone(), original.clone()  # a repeat skips checks, and its threads take another order
+    outcome = first.outcome()
+    assert_near(outcome, original.reference().outcome())
+    assert_same_bits(repeat.outcome(), outcome)
+    assert {x.device.type for x in outcome} == {any_device.type}
+    for call in (first, repeat):
+        assert_same_bits(call.tensors(call.inputs), original.tensors(call.inputs))
+
+
+@for_entries()
+def test_each_size_may_be_zero(any_device, entry):
+    for empty in ({"batch": (0,)}, {"batch": (2, 0)}, {"m": 0}, {"n": 0}, {"k": 0}):
+        call = entry.call(any_device, USUAL._replace(**empty))
+        if call.tensors() and all(x.numel() for x in call.tensors()):
+            continue  # it has no such size
+        for each in (call.clone(), call.with_out()):
+            expected = each.reference().outcome()
+            assert_near(each.outcome(), expected)
+
+
+@for_entries()
+def test_tf32_flags_and_autocast_change_no_bit(quick_device, request, entry):
+    dtypes = entry.dtypes if quick_device == "cpu" else entry.dtypes[:1]  # on a GPU, each is compiled
+    calls = [entry.call(quick_device, dtype=dtype) for dtype in dtypes]
+    expected = [call.clone().outcome() for call in calls]
+    request.getfixturevalue("tf32_allowed")
+    with torch.autocast(quick_device):
+        outcomes = [call.outcome() for call in calls]
+    assert_same_bits(tensors_in(outcomes), tensors_in(expected))
+
+
+def by_member(call):
+    """Of each result that has one, the part for each member of the batch."""
+    outcome = call.outcome()
+    parts = [torch.stack(outcome[:3])] if call.takes("a_list") else [x for x in outcome if x.numel() > 1]
+    return [part.reshape(*USUAL.batch, -1) for part in parts]
+
+
+@for_entries(lambda entry: not entry.waits and not entry.mixes_members)
+def test_inf_and_nan_stay_in_their_member_of_the_batch_and_nan_is_not_lost(any_device, entry):
+    clean = entry.call(any_device)
+    expected = by_member(clean.clone())
+    for name in (name for name in clean.inputs if len(clean.arguments[name]) == USUAL.batch[0]):
+        call = clean.clone()
+        call.arguments[name][0].fill_(math.inf)
+        call.arguments[name][2].fill_(math.nan)
+        parts = by_member(call)
+        assert_same_bits([part[1] for part in parts], [part[1] for part in expected])
+        is_reported = entry.factors == name and parts[-1][2] > 0
+        assert is_reported or any(part[2].float().isnan().any() for part in parts), name
+
+
+@for_entries(lambda entry: entry.factors)
+def test_a_singular_matrix_is_reported(any_device, entry):
+    call = entry.call(any_device)
+    call.arguments[entry.factors][1].fill_(1)
+    if entry.waits:
+        with pytest.raises(trilith.NotPositiveDefiniteError, match=rf"Batch element 1\): {entry.factors} is not"):
+            call()
+    else:
+        assert (call().info > 0).tolist() == [False, True, False]
