@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support.products import FP8, assert_rounded_once, plan_like, random, type_name
+from support.products import FP8, assert_rounded_once, plan_like, random, type_name, whole_numbers
 from torch.nn import functional
 
 import trilith
@@ -53,6 +53,14 @@ def test_every_activation(any_device, dtype, activation):
 def test_epilogues_after_packing_and_after_a_split(device, require_type, like, dtype, activation):
     require_type(dtype)
     check_everything_fused(device, dtype, activation, plan_like(*like, dtype, device))
+
+
+def test_row_scaled_fp8_that_is_ragged_and_not_aligned(device, require_type):
+    require_type(FP8[0])
+    memory, weight = (whole_numbers(*shape, dtype=FP8[0], device=device) for shape in ((1 + 257 * 64,), (16, 32)))
+    x, x_scale = memory[1:].view(2 * 257, 32)[::2], torch.arange(257.0, device=device)[:, None]
+    result = trilith.linear(x, weight, x_scale=x_scale, out_dtype=torch.float32)
+    assert torch.equal(result.double(), x_scale * (x.double() @ weight.double().T))
 
 
 @pytest.mark.parametrize("dtype", FP8, ids=type_name)

@@ -117,6 +117,13 @@ def test_tf32_flags_and_autocast_change_nothing(any_device, tf32_allowed):
         assert torch.equal(trilith.matmul(a, torch.eye(20, device=any_device)), a)
 
 
+def test_inf_reaches_only_its_row_and_the_largest_numbers_stay_finite(any_device):
+    a, identity = torch.ones(20, 20, device=any_device), torch.eye(20, device=any_device)
+    a[3, 5] = torch.inf
+    assert torch.equal(trilith.matmul(a, torch.ones_like(a)), a.sum(1, keepdim=True).expand(20, 20))
+    assert torch.equal(trilith.matmul(3.4e38 * identity, identity), 3.4e38 * identity)
+
+
 def test_a_new_m_seldom_means_a_new_compilation(emulator, monkeypatch):
     monkeypatch.setattr(emulator, "_queue", lambda launches, *_: emulator.launches.extend(launches.kernels))
     weight = torch.empty(1024, 1024, dtype=torch.half)
