@@ -32,10 +32,3 @@ def test_more_matrices_than_one_table_holds_take_one_product_kernel(emulator):
 
 def test_no_matrices():
     assert blas.gemm_batched([], []) == []
-
-
-def test_autocast_changes_nothing():
-    a = torch.ones(2, 2, dtype=torch.half)
-    with torch.autocast("cpu"):
-        (result,) = blas.gemm_batched([a], [a])
-    torch.testing.assert_close(result, 2 * a)

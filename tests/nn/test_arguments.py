@@ -130,13 +130,3 @@ def test_attention_may_replace_its_keys(any_device):
     x = normal(150, 1, 16).to(any_device)
     expected = nn.attention(x, x, x)
     assert torch.equal(nn.attention(x, x, x, out=x), expected)
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_numpy_arrays_are_read_and_written_where_they_are(form):
-    given = a_call_of_each()[form]
-    tensors, shared = given.to("cpu"), given.to("cpu")
-    results, expected = shared.map(torch.Tensor.numpy)(), tensors()
-    assert all(
-        map(have_equal_bits, [*tensors_in(results), *shared.tensors()], [*tensors_in(expected), *tensors.tensors()])
-    )

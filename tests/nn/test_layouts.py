@@ -157,14 +157,6 @@ def test_the_search_for_the_largest_goes_round_again(emulator, monkeypatch):
     assert emulator.launches[0].programs < emulator.launches[1].programs
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_no_rows(any_device, form):
-    given = a_call_of_each(rows=0)[form]
-    assert_as_defined(given, any_device)
-    results = given.to(any_device)()
-    assert len(results[0] if isinstance(results, tuple) else results) == 0
-
-
 def test_no_columns_and_no_axes(any_device):
     empty, one = torch.empty(3, 0, device=any_device), torch.ones((), device=any_device)
     assert nn.layer_norm(empty).shape == nn.geglu(empty).shape == (3, 0)

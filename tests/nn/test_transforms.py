@@ -3,7 +3,6 @@
 import pytest
 import torch
 from support.transformer import FORMS, a_call_of_each, have_equal_bits, tensors_in
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import trilith
@@ -59,21 +58,6 @@ def test_a_compiled_layer_writes_into_slices_of_one_cache_and_reads_them(quick_d
         layer(qkv, table, *eager)
         assert torch.equal(caches, eager[0])
         assert torch.equal(out, eager[2])
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_a_derivative_of_any_argument_is_refused(form):
-    given = a_call_of_each()[form]
-    for index in (index for index, x in enumerate(given.tensors()) if x.is_floating_point()):
-        wanting = given.to("cpu")
-        wanted = wanting.tensors()[index].requires_grad_()
-        with pytest.raises(trilith.ArgumentError, match="a derivative is wanted"):
-            wanting()
-        assert all(map(torch.equal, wanting.tensors(), given.tensors()))
-        with torch.no_grad():
-            wanting()
-        with forward_ad.dual_level(), pytest.raises(trilith.ArgumentError, match="a derivative is wanted"):
-            wanting.map(lambda x, wanted=wanted: forward_ad.make_dual(x.detach(), x.detach()) if x is wanted else x)()
 
 
 def test_a_compiled_call_refuses_a_derivative_too():

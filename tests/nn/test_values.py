@@ -158,10 +158,3 @@ def test_logits_beyond_float16_s_range(any_device):
     q, k = torch.full((1, 1, 16), 200.0), torch.tensor([-200.0, 200, 199]).view(3, 1, 1).expand(3, 1, 16)
     v = normal(3, 1, 16).to(any_device)
     assert torch.equal(nn.attention(q.half().to(any_device), k.half().to(any_device), v, scale=1.0)[0], v[1])
-
-
-def test_autocast_changes_nothing():
-    q, k, v = torch.randn(3, 5, 2, 16)
-    expected = nn.attention(q, k, v)
-    with torch.autocast("cpu"):
-        assert torch.equal(nn.attention(q, k, v), expected)

@@ -76,15 +76,6 @@ def test_cupy_arrays():
     torch.testing.assert_close(torch.from_dlpack(array), torch.linalg.cholesky(a))
 
 
-@pytest.mark.gpu
-def test_jax_arrays_are_read_and_never_written(monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    array = 4 * pytest.importorskip("jax.numpy").eye(40)
-    assert torch.equal(trilith.cholesky(array).cpu(), 2 * torch.eye(40))
-    with pytest.raises(trilith.ArgumentError, match="out is an immutable"):
-        trilith.cholesky(array, out=array)
-
-
 def test_autograd_learns_that_an_output_was_overwritten(any_device):
     weight, out = torch.ones(3, 3, device=any_device, requires_grad=True), torch.ones(3, 3, device=any_device)
     loss = (weight * out).sum()

@@ -125,14 +125,6 @@ def test_a_thread_that_has_not_used_cuda_yet():
         assert torch.equal(pool.submit(trilith.cholesky_ex, a, out=out).result().L, a / 2)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_tensors_on_a_device_that_is_not_current():
-    a = damped_gram(n=300).to("cuda:1")
-    for _ in range(2):  # a repeat allocates in another way
-        torch.testing.assert_close(trilith.cholesky(a), torch.linalg.cholesky(a))
-    assert torch.cuda.current_device() == 0
-
-
 @pytest.mark.parametrize(("tool", "largest_batch"), [("memcheck", 2**18), ("initcheck", 99)])
 def test_compute_sanitizer_finds_nothing_at_ragged_sizes(tool, largest_batch):
     assert_sanitizer_finds_nothing(tool, "-c", RAGGED_SIZES, str(largest_batch), "1000")

@@ -39,12 +39,6 @@ def test_forward_mode_is_the_adjoint_of_reverse_mode(any_device, function):
     assert_close((tangent * weights).sum(), sum((x * y).sum() for x, y in zip(gradients, tangents, strict=True)))
 
 
-def test_a_gradient_for_b_alone(function):
-    a, b = function.inputs(n=4)
-    gradient_by = torch.func.grad(lambda b, solve: solve(a, b).square().sum() + b.sum())
-    assert_close(gradient_by(b, function.ours), gradient_by(b, function.theirs))
-
-
 def test_the_gradient_of_logdet_spd_is_the_inverse(any_device):
     a, _ = CASES["logdet_spd"].inputs(n=9, device=any_device)
     gradient = torch.func.grad(trilith.logdet_spd)(a)

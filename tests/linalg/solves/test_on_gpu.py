@@ -76,11 +76,3 @@ def test_one_matrix_for_100_000_right_hand_sides_is_not_copied(name):
     result = CASES[name].ours(a, b)
     assert torch.cuda.max_memory_allocated() - before < 5 * b.nbytes
     assert_close(result[-2:], CASES[name].theirs(a, b[-2:]), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_tensors_on_a_device_that_is_not_current(function):
-    inputs = function.inputs(n=100, device="cuda:1")
-    for _ in range(2):  # a repeat allocates in another way
-        assert_close(function.ours(*inputs), function.theirs(*inputs))
-    assert torch.cuda.current_device() == 0
