@@ -67,6 +67,7 @@ REFUSED = {
     r"qkv has shape \(3, 40\), but needs 2 heads of 8 columns": lambda: rope(z(3, 40)),
     r"k_cache has shape \(5, 2, 4\), but qkv and table need \(capacity, 1, 8\)": lambda: rope(k=z(5, 2, 4)),
     "v_cache has room for 4 tokens, but k_cache for 5": lambda: rope(v=z(4, 8)),
+    "k_cache is a lazily negated view": lambda: rope(k=torch._neg_view(z(5, 8))),
     "v_cache overlaps k_cache": lambda: rope(k=(cache := z(5, 8)), v=cache),
     "position is 3, but 3 tokens must fit in a cache of 5": lambda: rope(position=3),
     "position is -1": lambda: rope(position=-1),

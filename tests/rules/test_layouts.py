@@ -62,7 +62,7 @@ def test_a_batch_that_repeats_one_member(entry):
 @for_entries()
 def test_lazily_negated_views(entry):
     call = entry.call()
-    names = [*call.inputs, *call.updates[:1]]  # PyTorch lets an operator write only one
+    names = [name for name in call.arrays if not name.endswith("_cache")]  # those are refused
     expected = call.reference().outcome()
     outcome = call.map(lambda x: torch._neg_view(-x), names).outcome()
     assert_near([x.resolve_neg() for x in outcome], expected)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from trilith._runtime.access import writes
 from trilith._runtime.errors import ArgumentError
@@ -90,6 +91,8 @@ def _as_table(value: Array, qkv: Tensor) -> Tensor:
 
 def _as_cache(name: str, value: Array, qkv: Tensor, heads: int, size: int) -> Tensor:
     cache, axis = as_updated(name, value, qkv.ndim, qkv), qkv.ndim - 2
+    if not is_compiling() and cache.is_neg():  # PyTorch fails an assertion when an operator writes to one
+        raise ArgumentError(f"{name} is a lazily negated view, but its resolve_neg() is needed")
     if cache.shape[:axis] != qkv.shape[:axis] or cache.shape[axis + 1 :] not in ((heads, size), (heads * size,)):
         needed = ", ".join(map(str, (*qkv.shape[:axis], "capacity", heads, size)))
         raise ArgumentError(f"{name} has shape {tuple(cache.shape)}, but qkv and table need ({needed})")
