@@ -48,7 +48,7 @@ def test_a_compiled_layer_writes_into_slices_of_one_cache_and_reads_them(quick_d
         q = nn.rope_cache(qkv, table, caches[0], caches[1], heads=2, position=position)
         nn.attention(q, caches[0], caches[1], valid=position + 3, out=out)
 
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager" if quick_device == "cpu" else "inductor")
+    compiled = torch.compile(layer, fullgraph=True)
     for position in (1, 2, 4, torch.tensor(3, device=quick_device)):
         qkv, table, caches, out = (
             torch.randn(x, device=quick_device) for x in ((3, 64), (3, 16), (2, 9, 1, 16), (3, 2, 16))
@@ -58,6 +58,18 @@ def test_a_compiled_layer_writes_into_slices_of_one_cache_and_reads_them(quick_d
         layer(qkv, table, *eager)
         assert torch.equal(caches, eager[0])
         assert torch.equal(out, eager[2])
+
+
+def test_compiled_for_any_size_it_finds_a_layer_s_caches_among_all(quick_device):
+    def layer(qkv, table, caches, position):
+        return nn.rope_cache(qkv, table, caches[1, 0], caches[1, 1], heads=2, position=position)
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for capacity, position in (9, 2), (11, 9), (13, -1):
+        qkv, table, caches = (torch.randn(x, device=quick_device) for x in ((3, 64), (3, 16), (3, 2, capacity, 1, 16)))
+        eager, on_device = caches.clone(), torch.tensor(position, device=quick_device)
+        assert torch.equal(compiled(qkv, table, caches, on_device), layer(qkv, table, eager, on_device))
+        assert torch.equal(caches, eager)
 
 
 def test_a_compiled_call_refuses_a_derivative_too():

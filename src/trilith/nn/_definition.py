@@ -104,8 +104,8 @@ def rope_cache(
     """The queries. The caches are written in place; without a position they have just these tokens' rows."""
     key_heads, size = k_cache.shape[-2:]
     q, k, v = qkv.unflatten(-1, (heads + 2 * key_heads, size)).split([heads, key_heads, key_heads], -2)
-    _write_rows(k_cache, _rotated(k, table, interleaved), position)
-    _write_rows(v_cache, v, position)
+    write_rows(k_cache, _rotated(k, table, interleaved), position)
+    write_rows(v_cache, v, position)
     return [_rotated(q, table, interleaved).to(qkv.dtype)]
 
 
@@ -144,7 +144,7 @@ def _rotated(heads: Tensor, table: Tensor, interleaved: bool) -> Tensor:
     return torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
 
 
-def _write_rows(cache: Tensor, rows: Tensor, position: Tensor | None) -> None:
+def write_rows(cache: Tensor, rows: Tensor, position: Tensor | None) -> None:
     """It rewrites a window that is inside the cache, so that no shape depends on the position."""
     if position is None:
         cache.copy_(rows)

@@ -9,6 +9,7 @@ from trilith._runtime.access import writes
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.operands import Array, as_count, as_writable, check_flag, is_integer
 from trilith.nn._arguments import Index, as_broadcast, as_indices, as_updated, as_values
+from trilith.nn._definition import write_rows
 from trilith.nn._routine import Room, Routine
 
 
@@ -74,11 +75,28 @@ def rope_cache(
         keys, values = keys.narrow(-3, int(position), tokens), values.narrow(-3, int(position), tokens)
     else:
         on_device = as_indices("position", position, batch, qkv)
-    arguments: dict[str, Any] = {"qkv": qkv, "table": table, "k_cache": keys, "v_cache": values, "position": on_device}
+    rotate = _rotate_apart if is_compiling() else _rotate
+    arguments: dict[str, Any] = {"qkv": qkv, "table": table, "heads": heads, "interleaved": interleaved}
     if out is not None and (joined := as_writable("out", out)).shape == (*batch, tokens, heads * size):
-        _ROPE_CACHE(joined.unflatten(-1, (heads, size)), heads=heads, interleaved=interleaved, **arguments)
+        rotate(joined.unflatten(-1, (heads, size)), keys, values, on_device, arguments)
         return joined
-    return _ROPE_CACHE(out, heads=heads, interleaved=interleaved, **arguments)["out"]
+    return rotate(out, keys, values, on_device, arguments)
+
+
+def _rotate(out: Array | None, keys: Tensor, values: Tensor, position: Tensor | None, others: dict[str, Any]) -> Tensor:
+    return _ROPE_CACHE(out, k_cache=keys, v_cache=values, position=position, **others)["out"]
+
+
+def _rotate_apart(
+    out: Array | None, keys: Tensor, values: Tensor, position: Tensor | None, others: dict[str, Any]
+) -> Tensor:
+    """PyTorch's own operators fill the caches: Inductor loses the symbolic offset of a view that any other writes."""
+    shape = *others["qkv"].shape[:-1], *keys.shape[-2:]
+    new_keys, new_values = keys.new_empty(shape), values.new_empty(shape)
+    queries = _rotate(out, new_keys, new_values, None, others)
+    write_rows(keys, new_keys, position)
+    write_rows(values, new_values, position)
+    return queries
 
 
 def _as_table(value: Array, qkv: Tensor) -> Tensor:
