@@ -47,6 +47,12 @@ PRODUCTS = (
     ),
     *(_product(131, 77, 203, dtype) for dtype in (float64, float32, float16, bfloat16)),
     *(_layer(*size, dtype) for dtype in (float16, bfloat16, float8) for size in ((10, 200, 4112), (531, 2056, 528))),
+    Case(
+        "linear, with a scale for each row",
+        ours=lambda x, weight, rows, columns: linear(x, weight, x_scale=rows, weight_scale=columns, out_dtype=bfloat16),
+        exact=lambda x, weight, rows, columns: rows * (x @ weight.mT) * columns,
+        inputs=[*[normal(257, 528, dtype=float8)] * 2, normal(257, 1, dtype=float32), normal(257, dtype=float32)],
+    ),
 )
 
 _SQUARE, _TALL = normal(131, 131, dtype=float32), normal(131, 77, dtype=float32)
