@@ -45,6 +45,22 @@ def test_one_wrong_entry_in_any_part_fails(wrong):
     assert judge("", case._replace(ours=ours), CPU, 0).has_failed
 
 
+@pytest.mark.parametrize(
+    "ours",
+    [
+        lambda x: x[None],
+        lambda x: x.expand(2, 9),
+        lambda x: x[:4],
+        lambda x: (x, x),
+        torch.Tensor.half,
+        torch.Tensor.int,
+    ],
+    ids=["an axis more", "repeated", "too short", "a part more", "narrower", "integers"],
+)
+def test_a_result_of_the_wrong_shape_or_a_narrower_type_fails(ours):
+    assert judge("", Case("copy", ours, torch.clone, [normal(9, dtype=torch.float32)]), CPU, 0).has_failed
+
+
 def test_an_error_is_a_failure_unless_it_is_a_lack_of_memory():
     def raising(error):
         return CASES["add_"]._replace(ours=Mock(side_effect=error))

@@ -34,7 +34,7 @@ class Case(NamedTuple):
     """The same in plain PyTorch. It gets the inputs in float64, on the CPU."""
     inputs: Sequence[Draw]
     rounds_as: torch.dtype | None = None
-    """The type that sets the limit, if that is not the result's."""
+    """The type that sets the limit, if that is not the first input's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,8 +82,11 @@ def judge(family: str, case: Case, device: torch.device, seed: int) -> CheckResu
     except RuntimeError as error:
         is_skipped = isinstance(error, UnsupportedDeviceError)
         return CheckResult(family=family, case=case.name, remark=str(error).partition("\n")[0], is_skipped=is_skipped)
-    worst = max(_error_of(result, answer) for result, answer in zip(results, answers, strict=True))
-    return CheckResult(family=family, case=case.name, error=worst, limit=_LIMITS[case.rounds_as or results[0].dtype])
+    shapes, needed = ([tuple(part.shape) for part in parts] for parts in (results, answers))
+    if shapes != needed:
+        return CheckResult(family=family, case=case.name, remark=f"the results have shapes {shapes}, not {needed}")
+    worst = max(map(_error_of, results, answers))
+    return CheckResult(family=family, case=case.name, error=worst, limit=_LIMITS[case.rounds_as or inputs[0].dtype])
 
 
 def _parts_of(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:

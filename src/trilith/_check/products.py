@@ -30,7 +30,7 @@ def _layer(m: int, n: int, k: int, dtype: torch.dtype) -> Case:
 
     wide = float16 if dtype == float8 else dtype
     inputs = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype), normal(n, dtype=wide), normal(m, n, dtype=wide)
-    return Case(name_of("linear", dtype, m, n, k), ours, exact, inputs)
+    return Case(name_of("linear", dtype, m, n, k), ours, exact, inputs, rounds_as=wide)
 
 
 def _in_mixed_units(a: Tensor, b: Tensor) -> Tensor:
@@ -52,6 +52,7 @@ PRODUCTS = (
         ours=lambda x, weight, rows, columns: linear(x, weight, x_scale=rows, weight_scale=columns, out_dtype=bfloat16),
         exact=lambda x, weight, rows, columns: rows * (x @ weight.mT) * columns,
         inputs=[*[normal(257, 528, dtype=float8)] * 2, normal(257, 1, dtype=float32), normal(257, dtype=float32)],
+        rounds_as=bfloat16,
     ),
 )
 
