@@ -7,8 +7,10 @@ import torch
 from support.compiling import Recorder
 
 import trilith
+from trilith._check import catalogue
 from trilith._check.case import Case, judge, normal
 from trilith._check.catalogue import FAMILIES
+from trilith._check.functions import run_cases
 from trilith._runtime import launcher
 
 CPU = torch.device("cpu")
@@ -75,3 +77,15 @@ def test_fast_precision_would_not_pass_for_full(emulator):
     fast = CASES["cholesky, fast precision"]
     result = judge("", fast._replace(rounds_as=None), CPU, 0)
     assert result.limit < result.error < judge("", fast._replace(ours=fast.exact), CPU, 0).limit
+
+
+def test_an_earlier_case_s_result_is_never_the_answer(monkeypatch):
+    left_in_memory = []
+
+    def writing_only_once(x):
+        left_in_memory.append(x)
+        return left_in_memory[0]
+
+    case = Case("copy", writing_only_once, torch.clone, [normal(9, dtype=torch.float32)])
+    monkeypatch.setattr(catalogue, "FAMILIES", {"copies": [case, case]})
+    assert [result.has_failed for _ in range(2) for result in run_cases(CPU)] == [False, True, True, True]

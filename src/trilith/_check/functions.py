@@ -17,7 +17,7 @@ from trilith._runtime.errors import UncheckedDeviceError, UnsupportedDeviceError
 
 _MAX_THREADS = 8
 
-_seeds = itertools.count()  # or memory might still hold an earlier check's right answers
+_seeds = itertools.count()  # one for each case, or freed memory might still hold the right answer
 
 Watcher = Callable[[CheckResult, int], None]
 """Is told of each result, and of how many there will be."""
@@ -74,11 +74,11 @@ def run_cases(device: torch.device, watch: Watcher | None = None) -> tuple[Check
     """In threads of their own: they compile side by side, and the caller's autocast and other modes stay out."""
     from trilith._check.catalogue import FAMILIES
 
-    cases, seed = [(family, case) for family, cases in FAMILIES.items() for case in cases], next(_seeds)
+    cases = [(family, case, device, next(_seeds)) for family, cases in FAMILIES.items() for case in cases]
     threads = min(_MAX_THREADS, os.cpu_count() or 1) if device.type == "cuda" else 1
     results = []
     with ThreadPoolExecutor(threads) as pool:
-        for result in pool.map(lambda each: judge(each[0], each[1], device, seed), cases):
+        for result in pool.map(lambda each: judge(*each), cases):
             results.append(result)
             if watch:
                 watch(result, len(cases))
