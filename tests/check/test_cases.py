@@ -69,8 +69,15 @@ def test_an_error_is_a_failure_unless_it_is_a_lack_of_memory():
 
     result = judge("", raising(trilith.LaunchError("refused\nat length")), CPU, 0)
     assert (result.has_failed, result.remark) == (True, "refused")
-    with pytest.raises(torch.OutOfMemoryError):
-        judge("", raising(torch.OutOfMemoryError()), CPU, 0)
+    result = judge("", raising(AssertionError()), CPU, 0)
+    assert (result.has_failed, result.remark) == (True, "AssertionError()")
+    for error in (
+        torch.OutOfMemoryError(),
+        RuntimeError("CUDA error: out of memory\nat length"),
+        trilith.LaunchError("the CUDA driver refused add on cuda:0: CUDA_ERROR_OUT_OF_MEMORY"),
+    ):
+        with pytest.raises(torch.OutOfMemoryError):
+            judge("", raising(error), CPU, 0)
 
 
 def test_fast_precision_would_not_pass_for_full(emulator):

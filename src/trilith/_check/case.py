@@ -20,6 +20,9 @@ _LIMITS = {
     torch.float8_e4m3fn: 7e-2,
 }
 
+# How PyTorch and the driver say that there is no room for a context or a kernel.
+_NO_MEMORY = ("CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY")
+
 Draw = Callable[[torch.Generator], Tensor]
 """Makes an input, on the CPU."""
 
@@ -77,11 +80,13 @@ def judge(family: str, case: Case, device: torch.device, seed: int) -> CheckResu
     try:
         with gate.checking():
             results = [part.cpu() for part in _parts_of(case.ours(*(each.to(device) for each in inputs)))]
-    except torch.OutOfMemoryError:
+    except (MemoryError, torch.OutOfMemoryError):
         raise
-    except RuntimeError as error:
-        is_skipped = isinstance(error, UnsupportedDeviceError)
-        return CheckResult(family=family, case=case.name, remark=str(error).partition("\n")[0], is_skipped=is_skipped)
+    except Exception as error:
+        remark, is_skipped = str(error).partition("\n")[0] or repr(error), isinstance(error, UnsupportedDeviceError)
+        if remark.endswith(_NO_MEMORY):
+            raise torch.OutOfMemoryError(remark) from error
+        return CheckResult(family=family, case=case.name, remark=remark, is_skipped=is_skipped)
     shapes, needed = ([tuple(part.shape) for part in parts] for parts in (results, answers))
     if shapes != needed:
         return CheckResult(family=family, case=case.name, remark=f"the results have shapes {shapes}, not {needed}")
