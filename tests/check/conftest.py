@@ -11,6 +11,7 @@ SYSTEM = {"GPU": "A GPU", "UUID": "a-uuid", "driver": "580.1", "Trilith": "0.1.0
 def no_passes(monkeypatch, tmp_path):
     monkeypatch.setattr(records, "_folder_of", lambda system: tmp_path / "checks" / system["UUID"])
     monkeypatch.setattr(gate, "passed", set())
+    monkeypatch.setattr(gate, "distrusted", set())
     monkeypatch.setattr(gate, "is_required", False)
 
 

@@ -2,12 +2,14 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from support.processes import output_of, start_python
 
 import trilith
+from trilith._check import catalogue
 from trilith._runtime import gate, records
 
 FOUR = 4 * torch.eye(3)
@@ -85,6 +87,35 @@ def test_a_planted_wrong_kernel_fails_the_check_and_voids_earlier_passes(system,
     with pytest.raises(trilith.UncheckedDeviceError, match=r"A GPU failed .* Cholesky \(cholesky float32 67x27\)"):
         trilith.check()
     assert_refused(emulator, "no record")
+
+
+def plant(monkeypatch, *calls):
+    (right,) = catalogue.FAMILIES["Cholesky"]
+    monkeypatch.setattr(catalogue, "FAMILIES", {"Cholesky": [right._replace(ours=call) for call in calls]})
+
+
+@pytest.mark.parametrize("ending", [KeyboardInterrupt, torch.OutOfMemoryError])
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_check_that_is_cut_short_voids_passes_only_after_a_failure(system, emulator, monkeypatch, ending, has_failed):
+    trilith.require_check()
+    record = trilith.check().record
+    plant(monkeypatch, torch.clone if has_failed else torch.linalg.cholesky_ex, Mock(side_effect=ending))
+    with pytest.raises(ending):
+        trilith.check()
+    assert record.exists() == (0 in gate.passed) == (not has_failed)
+
+
+def test_a_failure_holds_in_this_process_though_its_record_cannot_be_deleted(system, emulator, monkeypatch):
+    trilith.require_check()
+    record = trilith.check().record
+    with monkeypatch.context() as faulty:
+        plant(faulty, torch.clone)
+        faulty.setattr(Path, "unlink", Mock(side_effect=PermissionError))
+        with pytest.warns(UserWarning, match=f"delete .*{record.name}"), pytest.raises(trilith.UncheckedDeviceError):
+            trilith.check()
+    assert_refused(emulator, "has failed its self-check")
+    trilith.check()
+    assert torch.equal(trilith.cholesky(FOUR), FOUR / 2)
 
 
 def test_a_pass_that_cannot_be_recorded_holds_for_this_process(system, tmp_path):

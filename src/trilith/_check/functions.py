@@ -54,14 +54,18 @@ def check(device: Device = None) -> CheckReport:
 def examine(index: int, watch: Watcher | None = None) -> CheckReport:
     """Run the cases on a GPU, and let the records and the gate know."""
     system = records.system_of(index)
-    results = run_cases(torch.device("cuda", index), watch)
+
+    def heed(result: CheckResult, total: int) -> None:
+        if result.has_failed:  # at once, since a later case may hang or be interrupted
+            gate.revoke(index, system)
+        if watch:
+            watch(result, total)
+
+    results = run_cases(torch.device("cuda", index), heed)
     if all(result.is_skipped for result in results):
         raise UnsupportedDeviceError(results[0].remark)
     record = None
-    if any(result.has_failed for result in results):
-        gate.passed.discard(index)
-        records.void_passes(system)
-    else:
+    if not any(result.has_failed for result in results):
         gate.passed.add(index)
         try:
             record = records.record_pass(system)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 
@@ -12,6 +13,9 @@ is_required = os.environ.get("TRILITH_REQUIRE_CHECK", "") not in ("", "0")
 
 passed: set[int] = set()
 """The devices whose pass this process has seen or read."""
+
+distrusted: set[int] = set()
+"""Those that have failed here, and whose records could not be deleted."""
 
 _is_checking = ContextVar("is_checking", default=False)
 
@@ -29,11 +33,24 @@ def admit(device: int) -> None:
     """Raise unless the device has passed. Callers look at `is_required` first, which costs less than a call."""
     if device in passed or _is_checking.get():
         return
-    if objection := records.objection_to(records.system_of(device)):
+    objection = "has failed its self-check" if device in distrusted else records.objection_to(records.system_of(device))
+    if objection:
         raise UncheckedDeviceError(
             f"cuda:{device} {objection}; run `trilith check --device cuda:{device}`, or call trilith.check({device})"
         )
     passed.add(device)
+
+
+def revoke(device: int, system: records.System) -> None:
+    """Void the passes of a device that has failed."""
+    remaining = records.void_passes(system)
+    if remaining:
+        distrusted.add(device)
+    passed.discard(device)
+    for path in remaining:
+        warnings.warn(
+            f"cuda:{device} has failed, but other processes will trust it until you delete {path}", stacklevel=1
+        )
 
 
 @contextlib.contextmanager

@@ -56,10 +56,15 @@ def record_pass(system: System) -> Path:
     return path
 
 
-def void_passes(system: System) -> None:
-    """All of that GPU's, since the fault may be in the card."""
+def void_passes(system: System) -> list[Path]:
+    """All of that GPU's, since the fault may be in the card. Returns those that could not be deleted."""
+    remaining = []
     for path in _folder_of(system).glob("*.json"):
-        path.unlink(missing_ok=True)
+        try:
+            path.unlink(missing_ok=True)
+        except OSError:
+            remaining.append(path)
+    return remaining
 
 
 def objection_to(system: System) -> str | None:
