@@ -79,6 +79,15 @@ def test_a_kernel_that_cannot_run_gives_one_warning_and_pytorch_s_answer(device,
     assert all(torch.equal(factor, 2 * identity) for factor in factors)
 
 
+def test_an_unchecked_gpu_is_left_to_pytorch_only_until_it_has_passed(device, any_size_pays, monkeypatch):
+    with trilith.accelerate():
+        with monkeypatch.context() as unchecked:
+            fail_launches_with(trilith.UncheckedDeviceError("run `trilith check`"), unchecked)
+            with pytest.warns(RuntimeWarning, match="cholesky_ex to PyTorch for now: run `trilith check`"):
+                assert not is_rerouted(torch.linalg.cholesky, device)
+        assert is_rerouted(torch.linalg.cholesky, device)
+
+
 def test_a_call_whose_workspace_does_not_fit_is_passed_on(device, any_size_pays, monkeypatch):
     with trilith.accelerate():
         with monkeypatch.context() as short_of_memory:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 
 from trilith._dropin.routes import Route
-from trilith._runtime.errors import ArgumentError, TrilithError
+from trilith._runtime.errors import ArgumentError, TrilithError, UncheckedDeviceError
 from trilith._runtime.operators import PLAIN_TYPES
 
 DISPATCH_KEY = "CUDA" if torch.version.cuda else None  # AMD's GPUs go by that key too
@@ -84,6 +84,9 @@ class Override:
             torch._C._set_grad_enabled(False)  # autograd has seen the call already; `no_grad` costs microseconds
             result = self.route.run(*arguments, **options)
         except (ArgumentError, torch.OutOfMemoryError):  # PyTorch may need less workspace
+            return None
+        except UncheckedDeviceError as error:  # another GPU may have passed, and this one may yet
+            warnings.warn(f"Trilith leaves {self.route.name} to PyTorch for now: {error}", RuntimeWarning, 3)
             return None
         except (TrilithError, ImportError) as error:
             self._is_on, self._has_failed = False, True
