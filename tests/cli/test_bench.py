@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from trilith._bench import exact_gp, timing
+from trilith._bench import exact_gp, host, timing
 from trilith._bench.catalogue import APPS_SUITES, NN_SUITES, SUITES
 from trilith._dropin.switch import OVERRIDES, rerouted_calls
+from trilith._runtime import cache
 
 
 def test_the_table_the_json_and_the_plot_agree(command):
@@ -157,3 +158,11 @@ def test_the_host_s_suites_give_right_results_and_leave_the_cache_s_folder_set(c
     )
     assert [0 < error < 3e-7 for (error,) in errors.values()] == [True] * 4
     assert os.environ["TRILITH_CACHE_DIR"] == folder
+
+
+def test_a_timed_compilation_finds_no_kernels_but_still_the_self_check_s_records(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRILITH_CACHE_DIR", str(tmp_path))
+    cache.cached("key", lambda: b"old")
+    with host._uncompiled():
+        assert (cache.cached("key", lambda: b"new"), cache.root()) == (b"new", tmp_path)
+    assert cache.cached("key", lambda: b"new") == b"old"

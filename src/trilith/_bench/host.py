@@ -1,11 +1,11 @@
 """What a call costs the host: each time, and the first time."""
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -15,7 +15,7 @@ from trilith._bench.accuracy import backward_errors, product_error
 from trilith._bench.cholesky import damped_gram
 from trilith._bench.suite import OURS, Shape, Suite, Workload
 from trilith._gemm.functions import matmul
-from trilith._runtime import launcher
+from trilith._runtime import cache, launcher
 from trilith.linalg import cholesky_ex
 
 _CALLS_A_ROUND = 50  # few enough for the GPU's queue
@@ -43,7 +43,12 @@ def _unloaded() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _uncompiled() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TRILITH_CACHE_DIR=empty), _unloaded():
+    """Only the kernels are hidden: the self-check's records lie beside them."""
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        mock.patch.object(cache, "directory", return_value=Path(empty)),
+        _unloaded(),
+    ):
         yield
 
 
