@@ -166,3 +166,9 @@ def test_a_timed_compilation_finds_no_kernels_but_still_the_self_check_s_records
     with host._uncompiled():
         assert (cache.cached("key", lambda: b"new"), cache.root()) == (b"new", tmp_path)
     assert cache.cached("key", lambda: b"new") == b"old"
+
+
+def test_a_real_matrix_is_not_reported_under_a_larger_order_than_it_has(command):
+    run = command("bench real-cancer --shape 31 --device cpu")
+    assert run.status == 1
+    assert run.remarks[0].endswith("is left out: n is 31, but this matrix has only 30 rows")

@@ -10,6 +10,7 @@ from torch import Tensor
 from trilith._bench import matrices
 from trilith._bench.accuracy import backward_errors, relative_error
 from trilith._bench.suite import OURS, Shape, Suite, Workload
+from trilith._runtime.errors import ArgumentError
 from trilith._runtime.operands import Precision
 from trilith.linalg import cholesky_ex
 
@@ -51,7 +52,10 @@ def _spectrum(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workloa
 def _real(matrix: Callable[..., Tensor], shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
     """The leading part, twice: PyTorch has a route of its own for a batch."""
     n, *inverse_noise = shape
-    a = matrix(*(1 / each for each in inverse_noise))[:n, :n].to(device, dtype).repeat(2, 1, 1)
+    whole = matrix(*(1 / each for each in inverse_noise))
+    if n > len(whole):
+        raise ArgumentError(f"n is {n}, but this matrix has only {len(whole)} rows")
+    a = whole[:n, :n].to(device, dtype).repeat(2, 1, 1)
 
     def log_determinant(factor: Tensor) -> float:
         return float(2 * factor[0].diagonal().double().log().sum())
