@@ -57,3 +57,8 @@ def test_a_script_that_replaces_standard_error_still_succeeds(run_script, any_si
 
 def test_a_missing_script(command):
     assert command("run missing.py") == (1, "", ["trilith: cannot read missing.py: No such file or directory"])
+
+
+@pytest.mark.parametrize("name", ["run", "bench"])
+def test_the_usage_line_has_single_brackets(command, name):
+    assert "[[" not in command(f"{name} --help").output

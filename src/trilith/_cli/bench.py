@@ -20,7 +20,7 @@ _STANDARD_OUTPUT = Path("-")
 
 
 def bench(
-    suite: Annotated[str | None, typer.Argument(metavar="[SUITE]", help="A family or a suite. [default: all]")] = None,
+    suite: Annotated[str | None, typer.Argument(metavar="SUITE", help="A family or a suite. [default: all]")] = None,
     shape: Annotated[list[str] | None, typer.Option(help="A shape such as 16x512; may be repeated.")] = None,
     dtype: Annotated[list[str] | None, typer.Option(help="A type such as float32; may be repeated.")] = None,
     json: Annotated[Path | None, typer.Option(help="Write the results to this file; - prints them instead.")] = None,

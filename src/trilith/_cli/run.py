@@ -22,7 +22,7 @@ _INTERRUPTED = 130
 
 def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file.")],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on to it.")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed on to it.")] = None,
     matmul: Annotated[bool, typer.Option("--matmul", help="Also reroute large float32 products.")] = False,
 ) -> None:
     """Run a program with accelerate() on, and say what was rerouted."""
