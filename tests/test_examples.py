@@ -9,7 +9,10 @@ import torch
 from support import checkpoints, real_data
 from support.processes import output_of, start_python
 
+import trilith
+
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_every_example_has_a_test():
@@ -94,9 +97,24 @@ def test_diamond(capsys):
     assert [float(error) < 1e-6 for error in re.findall(r"error (\S+)", output)] == [True, True]
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def anchors_of(page):
+    """As GitHub makes them."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual_s_code_runs_and_its_links_lead_somewhere(page):
     text = page.read_text()
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(code, {})
     assert all((page.parent / link).exists() for link in re.findall(r"\]\(([^)#:]+)[)#]", text))
+    for link, anchor in re.findall(r"\]\(([^)#:]*)#([^)]*)\)", text):
+        assert anchor in anchors_of(page.parent / (link or page.name)), f"{link}#{anchor}"
+
+
+@pytest.mark.parametrize("space", [trilith, trilith.blas, trilith.graph, trilith.linalg, trilith.nn, trilith.pi05])
+def test_every_public_name_is_in_the_manual(space):
+    words = {word for page in PAGES for word in re.findall(r"\w+", page.read_text())}
+    assert set(space.__all__) <= words
