@@ -153,3 +153,11 @@ def test_the_digest_follows_every_kind_of_source_and_not_the_folder(tmp_path, so
     assert digest_of(copy) == digest_of(package)
     (copy / source).write_text((copy / source).read_text() + "\n")
     assert digest_of(copy) != digest_of(package)
+
+
+def test_a_function_that_was_compiled_earlier_is_held_back_too(system):
+    compiled = torch.compile(lambda a: trilith.cholesky_ex(a).L, backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(FOUR), FOUR / 2)
+    trilith.require_check()
+    with pytest.raises(trilith.UncheckedDeviceError, match="no record"):
+        compiled(FOUR)
