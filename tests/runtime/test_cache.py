@@ -14,6 +14,18 @@ else:
     print(image_of(plan_cholesky(1, 3, 4, trilith.device_info("sm_80")).launch.kernel, "sm_80")[1:4] == b"ELF")
 """
 
+FIRST_USE_IN_THREADS = """
+import sys, time
+from concurrent.futures import ThreadPoolExecutor
+from trilith._runtime.compiler import image_of
+from trilith._runtime.kernel import Kernel
+def compile_one(number):
+    time.sleep(number / 100)  # so that some come while the compiler is being imported
+    return image_of(Kernel("blas/write_table.cu", "write_table", (("ENTRIES", 1 + number),)), "sm_80")
+sys.setswitchinterval(1e-5)
+print(len(set(ThreadPoolExecutor(16).map(compile_one, range(16)))))
+"""
+
 
 @pytest.fixture(autouse=True)
 def empty_cache(monkeypatch, tmp_path):
@@ -50,3 +62,7 @@ def test_processes_that_start_together_on_an_empty_cache():
     (entry,) = cache.directory().iterdir()
     entry.write_bytes(entry.read_bytes()[:1000])
     assert output_of(start_python("-c", FIRST_USE)) == "True\n"
+
+
+def test_threads_that_start_together_on_an_empty_cache():
+    assert output_of(start_python("-c", FIRST_USE_IN_THREADS)) == "16\n"

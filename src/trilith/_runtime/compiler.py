@@ -1,5 +1,7 @@
 """CUDA C++ to a loadable image, by NVRTC. It needs no GPU and no CUDA toolkit."""
 
+import threading
+
 from cuda.bindings import nvrtc
 
 from trilith._runtime.cache import cached
@@ -7,6 +9,8 @@ from trilith._runtime.errors import CompileError
 from trilith._runtime.kernel import Kernel
 
 _OPTIONS = {"std": "c++17", "device_as_default_execution_space": True, "lineinfo": True}
+
+_importing = threading.Lock()
 
 
 def nvrtc_version() -> str:
@@ -36,7 +40,8 @@ def image_of(kernel: Kernel, target: str) -> bytes:
 
 
 def _compile(source: str, name: str, target: str) -> bytes:
-    from cuda.core import Program, ProgramOptions  # its import takes longer than the rest of a warm start
+    with _importing:  # cuda.core replaces its own __spec__ halfway, so Python would not make a second thread wait
+        from cuda.core import Program, ProgramOptions  # late: it takes longer than the rest of a warm start
 
     program = Program(source, "c++", ProgramOptions(name=name, arch=target, **_OPTIONS))
     try:
