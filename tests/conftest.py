@@ -17,7 +17,7 @@ from trilith._runtime import launcher
 
 pytest.register_assert_rewrite("support.compiling", "support.contract", "support.products", "support.systems")
 pytest.register_assert_rewrite("support.graphs")
-pytest_plugins = ["support.dropin"]
+pytest_plugins = ["support.dropin", "support.memory"]
 
 # With two SMs, a batch of a few matrices already gets the plans that are meant for a full GPU.
 EMULATED_GPU = replace(trilith.device_info("sm_90"), sm_count=2)

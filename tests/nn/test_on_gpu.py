@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.memory import require_memory
 from support.processes import assert_sanitizer_finds_nothing
 from support.products import type_name
 from support.transformer import (
@@ -60,7 +59,7 @@ def test_the_policy_s_other_shapes():
         assert_as_defined(given, GPU)
 
 
-def test_more_elements_than_32_bits_can_count():
+def test_more_elements_than_32_bits_can_count(require_memory):
     require_memory(16)
     x = torch.ones(2**21 + 3, 1024, dtype=torch.half, device=GPU)
     last = x[-1].normal_().clone()

@@ -95,7 +95,9 @@ def test_frequencies_are_rounded_as_in_lerobot_s_bf16_model_and_steps_are_honour
         pytest.param(FULL, "cuda", id="full", marks=pytest.mark.gpu),
     ],
 )
-def test_errors_are_near_plain_pytorch_s_unless_the_images_the_prompt_or_the_time_change(sizes, where):
+def test_errors_are_near_plain_pytorch_s_unless_the_images_the_prompt_or_the_time_change(sizes, where, require_memory):
+    if sizes is FULL:
+        require_memory(40)
     model = oracle.build(sizes, chunk=10, device=where)
     inputs, *samples = (oracle.random_inputs(sizes, 2, 48, 10, where) for _ in range(3))
     exact, changed = oracle.stages_of(model, *inputs), with_one_change(model, *inputs)

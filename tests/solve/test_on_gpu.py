@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.memory import require_memory
 from support.processes import assert_sanitizer_finds_nothing
 from support.systems import SOLVES, assert_as_accurate_as_pytorch, assert_solves
 
@@ -48,7 +47,7 @@ def test_sizes_that_fill_the_gpu(dtype, batch, n, vectors):
 
 
 @pytest.mark.parametrize(("n", "vectors"), [(46_400, 1), (46_400, 20), (1, 2**31 + 5), (200, 11_000_000)])
-def test_more_elements_than_32_bits_can_count(n, vectors):
+def test_more_elements_than_32_bits_can_count(n, vectors, require_memory):
     require_memory(50)
     factor, x = torch.zeros(n, n, device="cuda").fill_diagonal_(2), torch.full((n, vectors), 6.0, device="cuda")
     factor[-1, 0] += 1

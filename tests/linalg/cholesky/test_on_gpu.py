@@ -7,7 +7,6 @@ import pytest
 import torch
 from support.contract import assert_meets_contract
 from support.matrices import ORDERS, damped_gram
-from support.memory import require_memory
 from support.processes import assert_sanitizer_finds_nothing
 
 import trilith
@@ -35,7 +34,7 @@ def test_batches_past_a_grid_s_limits(batch, n):
 
 
 @pytest.mark.parametrize(("batch", "n"), [(1, 46_400), (2_200_000, 32), (140_000, 128), (8400, 512)])
-def test_more_elements_than_32_bits_can_count(batch, n):
+def test_more_elements_than_32_bits_can_count(batch, n, require_memory):
     require_memory(20)
     a = torch.zeros(batch, n, n, device="cuda")
     a.diagonal(dim1=1, dim2=2).fill_(4)
