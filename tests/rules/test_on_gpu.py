@@ -1,7 +1,6 @@
 """The rules that only a GPU can show: grids, graphs, streams, threads, memory, load, and other libraries' arrays."""
 
 import contextlib
-import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,6 +10,7 @@ import torch
 from rules.calls import assert_near, assert_same_bits
 from rules.catalogue import CATALOGUE, for_entries
 from rules.draws import Sizes
+from support.memory import give_back_memory
 from support.transformer import bits_of
 
 import trilith
@@ -114,8 +114,7 @@ def test_many_threads_on_their_own_streams():
 @contextlib.contextmanager
 def no_memory_left():
     """The allocator may take no more from the GPU, and what it has is used up. Other processes notice nothing."""
-    gc.collect()
-    torch.cuda.empty_cache()
+    give_back_memory()
     allowed, ballast = torch.cuda.get_per_process_memory_fraction(), []
     torch.cuda.set_per_process_memory_fraction(0.0)
     try:

@@ -111,7 +111,7 @@ def _attended_with_fresh_keys(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def _thin(name: str, ours: Callable[..., object], after: Callable[..., object], *more: Draw) -> Case:
     """A product with few rows, and what comes `after` it."""
     inputs = _half(_ROWS, 1024), _half(4 * _HEAD, 1024, deviation=1 / 32), *more
-    return Case(name, ours, lambda x, weight, *rest: after(x @ weight.mT, *rest), inputs, float16)
+    return Case(name, ours, lambda x, weight, *rest: after(x @ weight.mT, *rest), inputs)
 
 
 EXPERT = (

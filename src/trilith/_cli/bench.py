@@ -12,7 +12,15 @@ from rich.progress import Progress
 from trilith._bench.machine import device_name, free_bytes
 from trilith._bench.report import json_of, table_of
 from trilith._bench.suite import Series, Shape, Suite, label, measure, pooled
-from trilith._cli.console import CommandError, check_writable, choose_device, remark, remark_if_no_gpu, require_extra
+from trilith._cli.console import (
+    CommandError,
+    DeviceOption,
+    check_writable,
+    choose_device,
+    remark,
+    remark_if_no_gpu,
+    require_extra,
+)
 from trilith._runtime.files import replacing
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -25,7 +33,7 @@ def bench(
     dtype: Annotated[list[str] | None, typer.Option(help="A type such as float32; may be repeated.")] = None,
     json: Annotated[Path | None, typer.Option(help="Write the results to this file; - prints them instead.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the speed-ups to a .png, .svg or .pdf file.")] = None,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")] = None,
+    device: DeviceOption = None,
 ) -> None:
     """Time Trilith beside its rivals, and check the results."""
     _check_outputs(json, plot)

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated
 
 import typer
 from rich import box
@@ -13,14 +12,12 @@ from rich.table import Table
 
 from trilith._check.case import CheckResult
 from trilith._check.functions import Watcher, examine, run_cases
-from trilith._cli.console import CommandError, choose_device, remark_if_no_gpu
+from trilith._cli.console import CommandError, DeviceOption, choose_device, remark_if_no_gpu
 from trilith._runtime import records
 from trilith._runtime.device import KIB, device_info
 
 
-def check(
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")] = None,
-) -> None:
+def check(device: DeviceOption = None) -> None:
     """Describe this GPU, check every kernel family on it, and record a pass."""
     target = choose_device(device)
     remark_if_no_gpu(device)

@@ -13,7 +13,7 @@ from torch import Tensor
 from trilith._bench.accuracy import backward_errors
 from trilith._bench.machine import device_name, free_bytes, wait_for
 from trilith._cli import files
-from trilith._cli.console import CommandError, choose_device, remark, remark_if_no_gpu
+from trilith._cli.console import CommandError, DeviceOption, choose_device, remark, remark_if_no_gpu
 from trilith._cli.symmetry import first_index, name_matrix, refuse_entries, symmetric_matrices
 from trilith.linalg import cholesky_ex
 
@@ -34,7 +34,7 @@ def cholesky(
     upper: Annotated[bool, typer.Option("--upper", help="Write U with A = U^T U, not L with A = L L^T.")] = False,
     key: Annotated[str | None, typer.Option(help="Which tensor of a .safetensors file to read.")] = None,
     dtype: Annotated[FloatType | None, typer.Option(help="The type to work in. [default: the file's]")] = None,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")] = None,
+    device: DeviceOption = None,
 ) -> None:
     """Factor a symmetric positive definite matrix, or a batch of them, from a file."""
     target = choose_device(device)

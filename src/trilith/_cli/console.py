@@ -4,11 +4,14 @@ import importlib.util
 import os
 import re
 from pathlib import Path
+from typing import Annotated
 
 import torch
 import typer
 
 from trilith._runtime.device import gpu_index
+
+DeviceOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")]
 
 
 class CommandError(Exception):

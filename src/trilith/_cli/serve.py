@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from trilith._cli.console import CommandError, choose_device, remark, remark_if_no_gpu, require_extra
+from trilith._cli.console import CommandError, DeviceOption, choose_device, remark, remark_if_no_gpu, require_extra
 
 _LIBRARIES = ("aiohttp", "msgpack", "huggingface_hub", "safetensors", "sentencepiece")
 
@@ -23,7 +23,7 @@ def serve(
     default_prompt: Annotated[str | None, Option(help="For observations that have none.")] = None,
     max_message_mib: Annotated[int, Option(min=1, max=1024, help="The largest message to take.")] = 32,
     dtype: Annotated[str, Option(help="bf16, fp16 or fp8.")] = "bf16",
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")] = None,
+    device: DeviceOption = None,
     calibration: Annotated[str | None, Option(help="For fp8, a file from save_calibration.")] = None,
     tokenizer: Annotated[str | None, Option(help="PaliGemma's tokenizer.model.")] = None,
     norm_stats: Annotated[str | None, Option(help="A JSON file of statistics, in place of the checkpoint's.")] = None,

@@ -4,11 +4,12 @@ import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from trilith._gemm.layouts import Axis, Operands, merged
 from trilith._runtime.arguments import ALIGNMENT, Count, Fixed
 from trilith._runtime.device import DeviceInfo, starts_early
+from trilith._runtime.rounding import divide_up
 from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
 from trilith.nn._kernel_steps import Tiling
 
@@ -72,13 +73,13 @@ def tiles_of_rows(operands: Operands, device: DeviceInfo, written: Collection[st
 def tiles_of_elements(operands: Operands, device: DeviceInfo, written: Collection[str], most_vectors: int = 2) -> Tiles:
     """A thread takes one vector; or up to `most_vectors`, if the threads would not all be on the GPU at once."""
     shape, vector = operands.layouts["out"].shape, _vector(operands, written)
-    waves = cdiv(math.prod(shape), vector * _RESIDENT_THREADS * device.sm_count)
+    waves = divide_up(math.prod(shape), vector * _RESIDENT_THREADS * device.sm_count)
     per_thread = vector * min(next_power_of_2(waves), most_vectors)
     width = min(next_power_of_2(shape[-1]), _THREADS * per_thread)
     while operands.rows.size > 1 and width > _NARROWEST * vector and -shape[-1] % width > _PADDING * shape[-1]:
         width //= 2
     height = min(next_power_of_2(operands.rows.size), _THREADS * per_thread // width)
-    return _tiles(operands, device, height, width, cdiv(shape[-1], width), vector, height * width // per_thread)
+    return _tiles(operands, device, height, width, divide_up(shape[-1], width), vector, height * width // per_thread)
 
 
 def _vector(operands: Operands, written: Collection[str]) -> int:
@@ -92,7 +93,7 @@ def _tiles(
     operands: Operands, device: DeviceInfo, height: int, width: int, across: int, vector: int, threads: int
 ) -> Tiles:
     rows, columns = operands.layouts["out"].shape[-2:]
-    down = cdiv(rows, height)
+    down = divide_up(rows, height)
     tiling = Tiling(
         batch=operands.batch_sizes(),
         rows=Count(rows),

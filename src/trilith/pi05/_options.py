@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from trilith._runtime.device import gpu_index
+from trilith._runtime.device import Device, gpu_index
 from trilith._runtime.errors import ArgumentError
 from trilith._runtime.operands import is_integer
 from trilith.pi05._layout import MAX_CHUNK, MAX_STEPS, MAX_VIEWS
 from trilith.pi05._robots import ROBOTS
 
-Device = torch.device | str | int | None
 PathName = str | os.PathLike[str]
 Value = TypeVar("Value")
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trilith._runtime.device import Device
 from trilith._runtime.errors import ArgumentError, ArgumentTypeError
 from trilith.pi05._calibrator import Calibrator
 from trilith.pi05._checkpoint import describe
@@ -17,7 +18,7 @@ from trilith.pi05._errors import NonFiniteActionsError
 from trilith.pi05._files import checkpoint_folder, read_tensors, weights_file
 from trilith.pi05._layout import ACTION_WIDTH, MAX_VIEWS, STEPS
 from trilith.pi05._network import Network
-from trilith.pi05._options import Device, Options, PathName, chosen, device_for
+from trilith.pi05._options import Options, PathName, chosen, device_for
 from trilith.pi05._prompt import MAX_TOKENS, check_vocabulary
 from trilith.pi05._robots import Observation
 from trilith.pi05._tensors import Inputs, Limits

@@ -4,13 +4,14 @@ import functools
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from trilith._gemm.layouts import Described, Layout, describe, pointers
 from trilith._gemm.support import HALF_TYPES, check_device_supports
 from trilith._runtime import launcher
 from trilith._runtime.arguments import Count, Fixed, Number, Pointer, TileMap
 from trilith._runtime.device import DeviceInfo, starts_early
+from trilith._runtime.rounding import divide_up
 from trilith._runtime.sequence import Launches
 from trilith._runtime.triton_kernel import triton_launch
 from trilith.nn._attention.kernels import attention_kernel, join_kernel
@@ -58,7 +59,7 @@ def _launches_for(described: Described, fresh_keys: int | None, device: DeviceIn
         k, v = (_with_maps(getattr(problem, name), layouts[name], plan.step, sizes.widths) for name in "kv")
         mapped = problem._replace(k=k, v=v)
 
-    part_keys = plan.step * cdiv(keys, plan.step * plan.parts)
+    part_keys = plan.step * divide_up(keys, plan.step * plan.parts)
     constants = map(Fixed, (plan.rows, plan.step, plan.fresh_step, *sizes.widths))
     tiling = Tiling._make([*constants, Count(part_keys), is_long])
     programs = sizes.tiles(plan.rows) * plan.parts

@@ -3,9 +3,10 @@
 import itertools
 from typing import NamedTuple
 
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from trilith._runtime.device import DeviceInfo
+from trilith._runtime.rounding import divide_up
 
 _SMALLEST_SIDE = 16
 _WARPGROUP_ROWS = 64
@@ -27,7 +28,7 @@ class AttentionSizes(NamedTuple):
 
     def tiles(self, rows: int) -> int:
         """How many there are of that height."""
-        return self.problems * int(cdiv(self.rows, rows))
+        return self.problems * divide_up(self.rows, rows)
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -62,7 +63,7 @@ def _at_once(sizes: AttentionSizes, device: DeviceInfo) -> AttentionPlan | None:
     if not sizes.fresh_keys or sizes.fresh_keys >= sizes.keys:
         return None
     for step, rows in itertools.product((_STEP, _LONG_STEP), (_SMALLEST_SIDE, 2 * _SMALLEST_SIDE)):
-        parts = 1 + cdiv(sizes.keys - sizes.fresh_keys, step)
+        parts = 1 + divide_up(sizes.keys - sizes.fresh_keys, step)
         fits = sizes.fresh_keys <= step and 2 * (rows + step) * sizes.head_bytes <= device.shared_memory
         if fits and parts <= min(_MAX_PARTS, device.sm_count // sizes.tiles(rows)):
             return AttentionPlan(rows, step, _side_for(sizes.fresh_keys), parts, warps=step // _SMALLEST_SIDE, stages=1)
@@ -79,8 +80,8 @@ def _in_steps(sizes: AttentionSizes, device: DeviceInfo) -> AttentionPlan:
         step //= 2
 
     most_parts = max(1, min(_MAX_PARTS, device.sm_count // sizes.tiles(rows)))
-    steps = cdiv(sizes.keys, step * most_parts)
-    parts = cdiv(sizes.keys, step * steps)
+    steps = divide_up(sizes.keys, step * most_parts)
+    parts = divide_up(sizes.keys, step * steps)
     while rows > _SMALLEST_SIDE and sizes.tiles(rows // 2) * parts <= device.sm_count:
         rows //= 2
     if step == _LONG_STEP and sizes.tiles(rows) > device.sm_count:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor
-from triton import cdiv
 
 from trilith._gemm.kernels.matrices import Matrices
 from trilith._gemm.layouts import Operands, pointers
@@ -11,6 +10,7 @@ from trilith._gemm.single import launch_single
 from trilith._gemm.tile_maps import map_of_ways
 from trilith._runtime.arguments import Count, Fixed
 from trilith._runtime.device import DeviceInfo, starts_early
+from trilith._runtime.rounding import divide_up
 from trilith._runtime.triton_kernel import TritonLaunch, triton_launch
 from trilith.pi05._network.projection import Projection
 from trilith.pi05._network.thin import kernels
@@ -41,6 +41,6 @@ def _launch(
         ways = 2 if kernel is kernels.gated_kernel else 1
         weight_map = map_of_ways(Matrices(weight, (), depth), (columns, depth), (plan.columns, plan.step), ways)
     problem = Thin(x, weight, weight_map, x_scale, weight_scale, Count(rows), Fixed(columns), Fixed(depth))
-    programs = cdiv(rows, plan.rows) * columns // plan.columns * plan.parts
+    programs = divide_up(rows, plan.rows) * columns // plan.columns * plan.parts
     arguments = problem, Cut(*map(Fixed, plan[:4])), *pointers(layouts, *names), *map(Fixed, constants)
     return triton_launch(kernel, programs, *arguments, starts_early(device), warps=plan.warps)
