@@ -88,7 +88,7 @@ class Operator:
 
     def _autograd_kernel(self, *arguments: Any) -> Any:
         # Looking for a tangent makes a view. Were that traced, Inductor would reject an operator that writes.
-        with _without_mode(_TorchDispatchModeKey.PROXY):
+        with _without_mode(_TorchDispatchModeKey.PROXY) if is_watched() else contextlib.nullcontext():
             is_followed = any(_wants_derivative(argument) for argument in arguments if isinstance(argument, Tensor))
         if is_followed:
             if self.derivatives is None:
