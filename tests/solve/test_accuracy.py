@@ -23,6 +23,19 @@ def test_hard_systems(device, kind, size):
         assert_solves(name, factor, torch.randn(len(factor), n, vectors, device=device))
 
 
+@pytest.mark.usefixtures("tile")
+def test_a_gaussian_process_is_solved_nearly_as_exactly_as_by_plain_substitution(device):
+    """A yardstick that is the same on every processor and GPU. Without low * low the ratio is 1.7."""
+    factor, b = torch.linalg.cholesky(HARD["rbf 1-D, noise 1e-4"](100)).float(), torch.randn(100, 70)
+    plain = b.clone()
+    for k, column in enumerate(factor.T):
+        plain[k] /= column[k]
+        plain[k + 1 :] -= column[k + 1 :, None] * plain[k]
+    x = trilith.solve_triangular(factor.to(device), b.to(device), upper=False).cpu()
+    exact = torch.linalg.solve_triangular(factor.double(), b.double(), upper=False)
+    assert (x - exact).norm() < 1.45 * (plain - exact).norm()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", HARD)
 @pytest.mark.parametrize(("way", "n"), [("in_block", 100), ("streamed", 700), ("narrow", 700), ("wide", 700)])

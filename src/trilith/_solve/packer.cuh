@@ -8,6 +8,9 @@
 #if ROW_UNITS
 
 struct Packer {
+  // Without it a Gaussian process's solution has a third more error.
+  static constexpr LowByLow kLowByLow = LowByLow::kEverywhere;
+
   int factor_exponent;
   RowUnits* tile_units;  // for each of the tile's slabs
 

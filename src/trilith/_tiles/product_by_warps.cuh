@@ -21,7 +21,7 @@ class RowProduct {
         UNROLLED for (int column = 0; column < kTileBlocks; ++column) {
           const auto other = load_right(right[k].blocks[column]);
 #if ROW_UNITS
-          sums.blocks[column] += product(own, other, false) * cursor.stage().left.units(warp);
+          sums.blocks[column] += product(own, other, LowByLow::kEverywhere) * cursor.stage().left.units(warp);
 #else
           add_product(sums.blocks[column], own, other);
 #endif

@@ -1,6 +1,9 @@
 // Products of blocks on tensor cores, as accurate as the element type.
 #include "_tiles/block.cuh"
 
+// Where a product of FP32 blocks includes its smallest term, low * low.
+enum class LowByLow { kNowhere, kOnDiagonal, kEverywhere };
+
 #if REAL_BITS == 64
 
 // A block, and a row of one, as operands of products. FP64 tensor cores take them as they are.
@@ -30,7 +33,7 @@ inline Packed load_right(const Slot& slot) { return load_left(slot); }
 // sum += a * b^T
 inline void add_product(Block& sum, const Packed& a, const Packed& b) { multiply_add(sum, a.at, b.at); }
 
-inline Block product(const Packed& a, const Packed& b, bool) {
+inline Block product(const Packed& a, const Packed& b, LowByLow) {
   Block sum = {};
   add_product(sum, a, b);
   return sum;
@@ -112,11 +115,11 @@ inline Plane load_right(const HalfSlot& slot) { return slot.load_right(kHigh); }
 inline void add_product(Block& sum, const Plane& a, const Plane& b) { multiply_add(sum, a.pairs, b.pairs); }
 
 // a * b^T. The tensor core truncates each time it adds, so the large terms go last, and longer sums are made
-// outside it. Elsewhere low * low is noise, but on a square's diagonal it is a sum of squares: to leave that
-// out would raise every pivot, and with them the log-determinant.
-inline Block product(const Packed& a, const Packed& b, bool is_square) {
+// outside it.
+inline Block product(const Packed& a, const Packed& b, LowByLow low_by_low) {
   Block sum = {};
-  if (is_square) add_product(sum, a.low, b.low), sum = diagonal_of(sum);
+  if (low_by_low != LowByLow::kNowhere) add_product(sum, a.low, b.low);
+  if (low_by_low == LowByLow::kOnDiagonal) sum = diagonal_of(sum);
   add_product(sum, a.high, b.low);
   add_product(sum, a.low, b.high);
   add_product(sum, a.high, b.high);
@@ -124,7 +127,7 @@ inline Block product(const Packed& a, const Packed& b, bool is_square) {
 }
 
 // sum += a * b^T
-inline void add_product(Block& sum, const Packed& a, const Packed& b) { sum += product(a, b, false); }
+inline void add_product(Block& sum, const Packed& a, const Packed& b) { sum += product(a, b, LowByLow::kNowhere); }
 
 // Truncation leaves products half a last place too small on average, which would act as jitter. Adding the
 // last bit once more gives that back, to a product or to a sum of them, and leaves short exact values alone.

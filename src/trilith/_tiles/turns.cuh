@@ -27,6 +27,8 @@ struct Player {
 
 // Packs rows that are in FP16's range as they are.
 struct Unscaled {
+  static constexpr LowByLow kLowByLow = LowByLow::kNowhere;
+
   PackedRow pack_solved(const Row& row, int, int) const { return pack(row); }
   Units units(int, int) const { return {}; }
 };
@@ -36,10 +38,12 @@ struct Unscaled {
 template <bool kStartsOnDiagonal, class Packer = Unscaled>
 void update_column(Player player, Slot* const (&rows)[2], const Slot* above, int column, Packer packer = {}) {
   Block blocks[2] = {rows[0][column].get(), rows[1][column].get()};
+  // On a square's diagonal, low * low is a sum of squares. Without it every pivot would be too large.
+  constexpr LowByLow kInFirst = kStartsOnDiagonal ? LowByLow::kOnDiagonal : Packer::kLowByLow;
   const auto subtract = [&](int k) {
     const Packed right = load_right(above[k]), first = load_left(rows[0][k]), second = load_left(rows[1][k]);
-    blocks[0] -= unbiased(product(first, right, kStartsOnDiagonal)) * packer.units(2 * player.pair(), k);
-    blocks[1] -= unbiased(product(second, right, false)) * packer.units(2 * player.pair() + 1, k);
+    blocks[0] -= unbiased(product(first, right, kInFirst)) * packer.units(2 * player.pair(), k);
+    blocks[1] -= unbiased(product(second, right, Packer::kLowByLow)) * packer.units(2 * player.pair() + 1, k);
   };
 #pragma unroll 1
   for (int k = 0; k < column - 1; ++k) subtract(k);
