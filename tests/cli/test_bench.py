@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from trilith._bench import exact_gp, host, timing
+from trilith._bench import exact_gp, first_call, timing
 from trilith._bench.catalogue import APPS_SUITES, NN_SUITES, SUITES
 from trilith._dropin.switch import OVERRIDES, rerouted_calls
 from trilith._runtime import cache
@@ -151,21 +151,20 @@ def test_real_matrices_are_one_series_with_the_log_determinant_s_error(command, 
         assert 0 < case["other_errors"]["logdet"]["trilith"] < 1e-2
 
 
-def test_the_host_s_suites_give_right_results_and_leave_the_cache_s_folder_set(command, quick_device):
-    folder = os.environ["TRILITH_CACHE_DIR"]
-    errors = errors_in(
-        json.loads(command(f"bench host --shape 16 --shape 2x4 --device {quick_device} --json -").output)
-    )
-    assert [0 < error < 3e-7 for (error,) in errors.values()] == [True] * 4
-    assert os.environ["TRILITH_CACHE_DIR"] == folder
+def test_the_host_s_suites_give_right_results(command, quick_device):
+    report = json.loads(command(f"bench host --shape 16 --shape 2x4 --device {quick_device} --json -").output)
+    errors = [error for series in report["series"] for error in series["cases"][0]["errors"].values()]
+    assert [0 < error < 3e-7 for error in errors] == [True] * 7
 
 
 def test_a_timed_compilation_finds_no_kernels_but_still_the_self_check_s_records(monkeypatch, tmp_path):
     monkeypatch.setenv("TRILITH_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CUDA_CACHE_DISABLE", "0")
     cache.cached("key", lambda: b"old")
-    with host._uncompiled():
-        assert (cache.cached("key", lambda: b"new"), cache.root()) == (b"new", tmp_path)
-    assert cache.cached("key", lambda: b"new") == b"old"
+    monkeypatch.setattr(cache, "directory", cache.directory)  # so that it is put back
+    first_call._hide_kernels(tmp_path / "empty")
+    assert (cache.cached("key", lambda: b"new"), cache.root()) == (b"new", tmp_path)
+    assert os.environ["CUDA_CACHE_DISABLE"] == "1"
 
 
 def test_a_real_matrix_is_not_reported_under_a_larger_order_than_it_has(command):

@@ -3,6 +3,7 @@
 from trilith._bench.apps import APPS_SUITES
 from trilith._bench.blas import BLAS_SUITES
 from trilith._bench.cholesky import CHOLESKY_SUITES
+from trilith._bench.first_call import FIRST_CALL_SUITE
 from trilith._bench.gemm import GEMM_SUITES
 from trilith._bench.graph import GRAPH_SUITES
 from trilith._bench.hard import HARD_SUITES
@@ -22,5 +23,6 @@ SUITES = (
     *PI05_SUITES,
     *HARD_SUITES,
     *HOST_SUITES,
+    FIRST_CALL_SUITE,
 )
 """A name's first word is its family's, unless a suite has that word for its whole name."""
