@@ -12,7 +12,8 @@ def ones(*shape, **options):
 A, B = ones(3, 3), ones(3, 2)
 
 REFUSALS = [
-    (lambda: blas.gemm(A, B, beta=1), "beta is 1, but without c"),
+    (lambda: blas.gemm(A, B, beta=1), "beta is 1, but without c it"),
+    (lambda: blas.gemm_batched([A], [B], beta=1), "beta is 1, but without c_list it"),
     (lambda: blas.gemm(A, B, beta=ones()), "without c it must be the number 0"),
     (lambda: blas.gemm(A, B, ones(3, 3)), r"c has shape \(3, 3\), but the result has shape \(3, 2\)"),
     (lambda: blas.gemm(A, B, ones(0)), r"c has shape \(0,\)"),
