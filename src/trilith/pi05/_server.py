@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
 from aiohttp import WSCloseCode, WSMessage, WSMsgType, hdrs, web
 
 from trilith._runtime.errors import ArgumentError, TrilithError
@@ -28,13 +29,19 @@ class Server:
         self._max_bytes = max_bytes
         self._worker = ThreadPoolExecutor(max_workers=1)
         self._clients: set[web.WebSocketResponse] = set()
+        self._is_device_lost = False
 
     def application(self) -> web.Application:
         """Any path but /healthz takes a websocket."""
         application = web.Application()
-        application.add_routes([web.get("/healthz", _healthy), web.get("/{path:.*}", self._connect)])
+        application.add_routes([web.get("/healthz", self._health), web.get("/{path:.*}", self._connect)])
         application.on_shutdown.append(self._shut_down)
         return application
+
+    async def _health(self, _: web.Request) -> web.Response:
+        if self._is_device_lost:
+            raise web.HTTPServiceUnavailable(text="The GPU has failed, and the server must be restarted.\n")
+        return web.Response(text="OK\n")
 
     async def _connect(self, request: web.Request) -> web.StreamResponse:
         if not self._is_allowed(request.headers.get(hdrs.AUTHORIZATION, "")):
@@ -83,7 +90,11 @@ class Server:
         if all(observation.get(key) is None for key in PROMPT_KEYS) and self._default_prompt is not None:
             observation["prompt"] = self._default_prompt
         began = time.perf_counter()
-        result = self._policy.infer(observation)
+        try:
+            result = self._policy.infer(observation)
+        except RuntimeError:
+            self._is_device_lost = _is_lost(self._policy.device)
+            raise
         return result | {"server_timing": {"infer_ms": _milliseconds_since(began)}}
 
     async def _shut_down(self, _: web.Application) -> None:
@@ -91,8 +102,13 @@ class Server:
         self._worker.shutdown(wait=False, cancel_futures=True)
 
 
-async def _healthy(_: web.Request) -> web.Response:
-    return web.Response(text="OK\n")
+def _is_lost(device: torch.device) -> bool:
+    """After some faults, CUDA refuses every call until the process ends."""
+    try:
+        torch.get_device_module(device).synchronize(device)
+    except RuntimeError:
+        return True
+    return False
 
 
 def _milliseconds_since(start: float) -> float:
