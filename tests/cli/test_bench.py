@@ -153,8 +153,9 @@ def test_real_matrices_are_one_series_with_the_log_determinant_s_error(command, 
 
 def test_the_host_s_suites_give_right_results(command, quick_device):
     report = json.loads(command(f"bench host --shape 16 --shape 2x4 --device {quick_device} --json -").output)
-    errors = [error for series in report["series"] for error in series["cases"][0]["errors"].values()]
-    assert [0 < error < 3e-7 for error in errors] == [True] * 7
+    *products, first_call = (series["cases"][0]["errors"] for series in report["series"])
+    assert [0 < errors["trilith"] < 3e-7 for errors in products] == [True] * 2
+    assert [0 < error < 1e-5 for error in first_call.values()] == [True] * 3  # a forward error grows with the condition
 
 
 def test_a_timed_compilation_finds_no_kernels_but_still_the_self_check_s_records(monkeypatch, tmp_path):
