@@ -181,6 +181,13 @@ def test_what_stops_it_from_starting_is_one_line(command, tmp_path, options, mes
     assert message in run.remarks[0]
 
 
+def test_an_empty_key_in_the_environment_does_not_open_the_server(command, monkeypatch):
+    monkeypatch.setenv("TRILITH_API_KEY", "")
+    run = command("serve ./absent --port 0")
+    assert run.status == 1
+    assert "TRILITH_API_KEY is empty" in run.remarks[0]
+
+
 def test_a_port_in_use_is_met_before_the_checkpoint_is_read(command):
     with socket.create_server((HOST, 0)) as taken:
         run = command(f"serve ./absent --port {taken.getsockname()[1]}")

@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import os
 import re
 import socket
 import warnings
@@ -13,13 +14,14 @@ from typer import Option
 from trilith._cli.console import CommandError, DeviceOption, choose_device, remark, remark_if_no_gpu, require_extra
 
 _LIBRARIES = ("aiohttp", "msgpack", "huggingface_hub", "safetensors", "sentencepiece")
+_KEY_VARIABLE = "TRILITH_API_KEY"
 
 
 def serve(
     checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A folder, or a name on the hub.")],
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    api_key: Annotated[str | None, Option(envvar="TRILITH_API_KEY", help="Refuse clients without it.")] = None,
+    api_key: Annotated[str | None, Option(envvar=_KEY_VARIABLE, help="Refuse clients without it.")] = None,
     default_prompt: Annotated[str | None, Option(help="For observations that have none.")] = None,
     max_message_mib: Annotated[int, Option(min=1, max=1024, help="The largest message to take.")] = 32,
     dtype: Annotated[str, Option(help="bf16, fp16 or fp8.")] = "bf16",
@@ -43,6 +45,8 @@ def serve(
     """Serve pi0.5 to openpi clients."""
     for library in _LIBRARIES:
         require_extra(library, "serve")
+    if api_key is None and _KEY_VARIABLE in os.environ:  # Typer takes an empty one for none
+        raise CommandError(f"{_KEY_VARIABLE} is empty: give it a key, or unset it to serve without one")
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise CommandError("--api-key must be one or more printable ASCII characters, without spaces")
     from aiohttp import web
