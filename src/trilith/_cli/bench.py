@@ -15,13 +15,12 @@ from trilith._bench.suite import Series, Shape, Suite, label, measure, pooled
 from trilith._cli.console import (
     CommandError,
     DeviceOption,
-    check_writable,
     choose_device,
     remark,
     remark_if_no_gpu,
     require_extra,
 )
-from trilith._runtime.files import replacing
+from trilith._runtime.files import check_writable, replacing
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _STANDARD_OUTPUT = Path("-")

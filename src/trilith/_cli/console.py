@@ -1,9 +1,7 @@
 """What the commands share: their messages, their device, and checks made before any work."""
 
 import importlib.util
-import os
 import re
-from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -43,14 +41,3 @@ def require_extra(module: str, extra: str) -> None:
     """Stop if an optional dependency is missing."""
     if importlib.util.find_spec(module) is None:
         raise CommandError(f"this needs {module}: in Trilith's folder, run pip install '.[{extra}]'")
-
-
-def check_writable(path: Path) -> None:
-    """Stop now if the result could not be saved afterwards."""
-    folder = Path(os.path.realpath(path)).parent
-    if not folder.is_dir():
-        raise CommandError(f"cannot write {path}: there is no folder {folder}")
-    if os.path.lexists(path) and not path.is_file():
-        raise CommandError(f"cannot write {path}: it is not a regular file")
-    if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
-        raise CommandError(f"cannot write {path}: permission denied")

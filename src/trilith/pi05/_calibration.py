@@ -1,5 +1,6 @@
 """FP8 scales in a file, with all that they were measured under."""
 
+import contextlib
 import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from trilith._runtime.arguments import leaves
-from trilith._runtime.files import replacing
+from trilith._runtime.errors import ArgumentError
+from trilith._runtime.files import check_writable, replacing
 from trilith.pi05._errors import CheckpointError
 from trilith.pi05._files import read_tensors
 from trilith.pi05._layout import MAX_VIEWS
@@ -31,6 +33,9 @@ def write_calibration(path: Path, calibration: Calibration, conditions: Mapping[
     """As .safetensors, with everything but the scales in its metadata."""
     from safetensors.torch import save
 
+    check_writable(path)
+    if _holds_other_tensors(path):
+        raise ArgumentError(f"cannot write {path}: it holds tensors that are no calibration, and they would be lost")
     views = " ".join(map(str, sorted(calibration.view_counts)))
     scales = {name: scale.clone(memory_format=torch.contiguous_format) for name, scale in calibration.scales.items()}
     metadata = {"format": _FORMAT, "version": _VERSION, "views": views, "checksum": _checksum(scales), **conditions}
@@ -66,6 +71,12 @@ def fingerprint(weights: Weights) -> str:
 def short_digest(data: bytes) -> str:
     """Enough to tell two things apart that differ by accident."""
     return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _holds_other_tensors(path: Path) -> bool:
+    with contextlib.suppress(CheckpointError):  # missing or damaged
+        return read_tensors(path)[1].get("format") != _FORMAT
+    return False
 
 
 def _checksum(scales: Mapping[str, Tensor]) -> str:

@@ -1,5 +1,6 @@
 """The public face of pi0.5."""
 
+import os
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -234,6 +235,8 @@ class Policy:
         """Write FP8's scales, for the `calibration` of a policy with the same weights and options."""
         if self._calibrator is None:
             raise ArgumentError(f"dtype is {self._dtype!r}, but only 'fp8' has a calibration")
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentTypeError(f"path is {path!r}, but a file's name is needed")
         self._calibrator.save(path)
 
     def _sampled(self, images: Tensor, tokens: Tensor, noise: Tensor) -> Tensor:

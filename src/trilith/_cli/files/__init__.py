@@ -6,12 +6,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from trilith._cli.console import CommandError, check_writable, require_extra
+from trilith._cli.console import CommandError, require_extra
 from trilith._cli.files.format import Admit, Format
 from trilith._cli.files.matrix_market import MATRIX_MARKET
 from trilith._cli.files.npy import NPY
 from trilith._cli.files.safetensors import SAFETENSORS
-from trilith._runtime.files import replacing
+from trilith._runtime.files import check_writable, replacing
 
 _FORMATS = (NPY, SAFETENSORS, MATRIX_MARKET)
 
