@@ -1,4 +1,5 @@
 import shutil
+import sys
 
 import pytest
 from support import checkpoints
@@ -78,3 +79,10 @@ def test_a_tokenizer_of_another_size(lerobot_folder):
     (lerobot_folder / "tokenizer.model").write_bytes(checkpoints.tokenizer_model(400))
     with pytest.warns(PolicyWarning, match="400 tokens"):
         Policy.load(lerobot_folder)
+
+
+@pytest.mark.parametrize("module", ["huggingface_hub", "safetensors", "sentencepiece"])
+def test_a_missing_library_is_named_with_its_extra(monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=rf"needs {module}: .*\[pi05\]"):
+        Policy.load("an/example")

@@ -18,8 +18,8 @@ from trilith._cli.console import (
     choose_device,
     remark,
     remark_if_no_gpu,
-    require_extra,
 )
+from trilith._runtime.extras import require_extra
 from trilith._runtime.files import check_writable, replacing
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -52,7 +52,7 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
     if json and json != _STANDARD_OUTPUT:
         check_writable(json)
     if plot:
-        require_extra("matplotlib", "plot")
+        require_extra("plot", "matplotlib")
         if plot.suffix.lower() not in _PLOT_SUFFIXES:
             raise CommandError(f"{plot}: the name must end in one of {', '.join(_PLOT_SUFFIXES)}")
         check_writable(plot)

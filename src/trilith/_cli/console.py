@@ -1,6 +1,5 @@
 """What the commands share: their messages, their device, and checks made before any work."""
 
-import importlib.util
 import re
 from typing import Annotated
 
@@ -35,9 +34,3 @@ def remark_if_no_gpu(requested: str | None) -> None:
     """Say so if the CPU stands in for a GPU."""
     if requested is None and not torch.cuda.is_available():
         remark("no CUDA GPU found, so this runs on the CPU, with PyTorch's routines and not Trilith's kernels")
-
-
-def require_extra(module: str, extra: str) -> None:
-    """Stop if an optional dependency is missing."""
-    if importlib.util.find_spec(module) is None:
-        raise CommandError(f"this needs {module}: in Trilith's folder, run pip install '.[{extra}]'")

@@ -11,7 +11,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from trilith._cli.console import CommandError, DeviceOption, choose_device, remark, remark_if_no_gpu, require_extra
+from trilith._cli.console import CommandError, DeviceOption, choose_device, remark, remark_if_no_gpu
+from trilith._runtime.extras import require_extra
 
 _LIBRARIES = ("aiohttp", "msgpack", "huggingface_hub", "safetensors", "sentencepiece")
 _KEY_VARIABLE = "TRILITH_API_KEY"
@@ -43,8 +44,7 @@ def serve(
     steps: Annotated[int | None, Option(help="The number of denoising steps.")] = None,
 ) -> None:
     """Serve pi0.5 to openpi clients."""
-    for library in _LIBRARIES:
-        require_extra(library, "serve")
+    require_extra("serve", *_LIBRARIES)
     if api_key is None and _KEY_VARIABLE in os.environ:  # Typer takes an empty one for none
         raise CommandError(f"{_KEY_VARIABLE} is empty: give it a key, or unset it to serve without one")
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):

@@ -19,6 +19,10 @@ class UnsupportedArgumentError(ArgumentError, NotImplementedError):
     """The request makes sense, but Trilith has no code for it."""
 
 
+class MissingExtraError(TrilithError, ImportError):
+    """An optional dependency is not installed."""
+
+
 class CompileError(TrilithError):
     """A kernel could not be compiled."""
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from trilith._runtime.extras import require_extra
 from trilith.pi05._errors import CheckpointError
 from trilith.pi05._options import PathName
 
@@ -87,6 +88,7 @@ def _folder(source: PathName, patterns: tuple[str, ...]) -> Path:
         raise CheckpointError(f"{path} is a file, but the folder that holds it is needed")
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise CheckpointError(f"there is no folder {path}")
+    require_extra("pi05", "huggingface_hub")
     from huggingface_hub import snapshot_download
 
     with _naming_failure(f"there is no folder {source}, and the hub did not give that model"):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trilith._runtime.device import Device
 from trilith._runtime.errors import ArgumentError, ArgumentTypeError
+from trilith._runtime.extras import require_extra
 from trilith.pi05._calibrator import Calibrator
 from trilith.pi05._checkpoint import describe
 from trilith.pi05._checkpoint.description import Description
@@ -121,6 +122,7 @@ class Policy:
             image_padding=image_padding,
             round_frequencies=round_frequencies,
         )
+        require_extra("pi05", "safetensors", "sentencepiece")
         target = device_for(dtype, device, calibration)
         folder = checkpoint_folder(folder_or_hub_name)
         description = describe(folder, options)

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from trilith._cli.console import CommandError, require_extra
+from trilith._cli.console import CommandError
 from trilith._cli.files.format import Admit, Format
 from trilith._cli.files.matrix_market import MATRIX_MARKET
 from trilith._cli.files.npy import NPY
 from trilith._cli.files.safetensors import SAFETENSORS
+from trilith._runtime.extras import require_extra
 from trilith._runtime.files import check_writable, replacing
 
 _FORMATS = (NPY, SAFETENSORS, MATRIX_MARKET)
@@ -49,7 +50,7 @@ def write(path: Path, key: str, tensor: Tensor) -> None:
 def _format_of(path: Path) -> Format:
     for file_format in _FORMATS:
         if path.name.lower().endswith(file_format.suffixes):
-            require_extra(file_format.library, "files")
+            require_extra("files", file_format.library)
             return file_format
     known = ", ".join(suffix for file_format in _FORMATS for suffix in file_format.suffixes)
     raise CommandError(f"{path}: the name must end in one of {known}")
