@@ -44,6 +44,8 @@ def test_json_alone_on_standard_output_and_a_shape_that_does_not_fit(command):
         ("cholesky --shape 512", "needs batch x n, such as 4096x32"),
         ("--shape 0x4", "needs batch x n"),
         ("--dtype int8", "has float32, float64, bfloat16"),
+        ("gemm --shape 2x64 --dtype float64", "no part takes such a --shape"),
+        ("graph-host --device cpu", "needs a GPU"),
         ("--json missing/out.json", "there is no folder"),
         ("--json .", "not a regular file"),
         ("--json out.svg --plot out.svg", "a file of its own"),
@@ -149,6 +151,13 @@ def test_real_matrices_are_one_series_with_the_log_determinant_s_error(command, 
     for case in series["cases"]:
         assert 0 < case["errors"]["trilith"] < 2.5e-7
         assert 0 < case["other_errors"]["logdet"]["trilith"] < 1e-2
+
+
+def test_a_narrow_window_breaks_no_number(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    run = command("bench real-cancer --device cpu --json out.json")
+    (case,) = json.loads(Path("out.json").read_text())["series"][0]["cases"]
+    assert f"{case['other_errors']['logdet']['torch']:.1e}" in run.output
 
 
 def test_the_host_s_suites_give_right_results(command, quick_device):

@@ -32,7 +32,7 @@ def table_of(series: Series, device_name: str) -> Table:
     parts = ("error", *(f"in {part}" for part in series.measurements[0].other_errors))
     errors = (f"{part}\n{name}" for part in parts for name in (OURS, baseline))
     for heading in (" x ".join(suite.dimensions), *contenders, *speedups, *errors):
-        table.add_column(heading, justify="right", overflow="fold")
+        table.add_column(heading, justify="right")
     for row in series.measurements:
         table.add_row(
             label(row.shape) + "*" * row.in_graph,

@@ -24,6 +24,7 @@ from trilith._runtime.files import check_writable, replacing
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _STANDARD_OUTPUT = Path("-")
+_WIDER_THAN_ANY_TABLE = 1000  # to fit a narrow window, Rich would break numbers across lines
 
 
 def bench(
@@ -90,7 +91,10 @@ def _planned(
             return [shape for text in shapes if (shape := _shape_for(suite, text))]
         return list(suite.shapes if device.type == "cuda" else suite.cpu_shapes)
 
-    return [(series, shapes_of(series.suite)) for series in all_series if not dtypes or series.type_name in dtypes]
+    planned = [(series, shapes_of(series.suite)) for series in all_series if not dtypes or series.type_name in dtypes]
+    if not any(its_shapes for _, its_shapes in planned):
+        raise CommandError("no part takes such a --shape in such a --dtype" if shapes else "this needs a GPU")
+    return planned
 
 
 def _shape_for(suite: Suite, text: str) -> Shape | None:
@@ -121,7 +125,7 @@ def _report(results: list[Series], where: str, json: Path | None, plot: Path | N
         typer.echo(json_of(results, where), nl=False)
     else:
         for series in results:
-            Console(markup=False).print(table_of(series, where))
+            Console(markup=False, width=_WIDER_THAN_ANY_TABLE).print(table_of(series, where))
         if json:
             with replacing(json) as staged:
                 staged.write_text(json_of(results, where), encoding="utf-8")
