@@ -1,6 +1,7 @@
 """The `trilith` command."""
 
 import sys
+from typing import Annotated
 
 import torch
 import typer
@@ -8,6 +9,7 @@ import typer
 from trilith._cli import bench, check, cholesky, run, serve
 from trilith._cli.console import CommandError, remark
 from trilith._runtime.errors import TrilithError
+from trilith._runtime.version import VERSION
 
 app = typer.Typer(
     help="Dense linear algebra on NVIDIA tensor cores.",
@@ -23,6 +25,19 @@ app.command(context_settings=run.PARSING)(run.run)
 app.command()(serve.serve)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"trilith {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     """Run a command. What the user can put right ends it with one line and status 1."""
     try:
@@ -31,7 +46,12 @@ def main() -> None:
         remark(str(error))
         sys.exit(1)
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, (MemoryError, torch.OutOfMemoryError)) and "can't allocate memory" not in str(error):
-            raise  # on the CPU, PyTorch has no type of its own for that
+        if not _is_out_of_memory(error):
+            raise
         remark("the work does not fit in memory")
         sys.exit(1)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """On the CPU, PyTorch has no type of its own for that."""
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate memory" in str(error)

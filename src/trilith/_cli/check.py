@@ -18,7 +18,7 @@ from trilith._runtime.device import KIB, device_info
 
 
 def check(device: DeviceOption = None) -> None:
-    """Describe this GPU, check every kernel family on it, and record a pass."""
+    """Check every kernel family on this GPU, and record a pass."""
     target = choose_device(device)
     remark_if_no_gpu(device)
     if target.type != "cuda":

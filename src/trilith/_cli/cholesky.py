@@ -36,7 +36,7 @@ def cholesky(
     dtype: Annotated[FloatType | None, typer.Option(help="The type to work in. [default: the file's]")] = None,
     device: DeviceOption = None,
 ) -> None:
-    """Factor a symmetric positive definite matrix, or a batch of them, from a file."""
+    """Factor the symmetric positive definite matrices in a file."""
     target = choose_device(device)
     if file.exists() and output.exists() and file.samefile(output):
         raise CommandError(f"cannot write {output}: it is the input, which would be lost")

@@ -25,7 +25,8 @@ def symmetric_matrices(stored: Tensor, source: str, upper: bool) -> tuple[Tensor
         mirror = (*matrix, column, row)
         raise CommandError(
             f"{source}: {name_matrix(matrix)} is not symmetric: entry [{row}, {column}] is "
-            f"{stored[at].item()}, but [{column}, {row}] is {stored[mirror].item()}"
+            f"{stored[at].item()}, but [{column}, {row}] is {stored[mirror].item()}. "
+            "If that is only rounding, save (A + A.T) / 2, or one triangle"
         )
     if not asymmetry.any():
         return stored, None
