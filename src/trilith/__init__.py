@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
-from trilith import blas, graph, nn
+from trilith import blas, graph, linalg, nn
 from trilith._check.case import CheckResult
 from trilith._check.functions import CheckReport, check
 from trilith._dropin.switch import Acceleration, accelerate
@@ -78,6 +78,7 @@ __all__ = [
     "graph",
     "inverse_cholesky",
     "inverse_cholesky_ex",
+    "linalg",
     "linear",
     "logdet_spd",
     "logdet_spd_ex",
