@@ -42,6 +42,19 @@ def test_any_layout_gives_the_same_image(size):
         torch.testing.assert_close(image_of(LEROBOT, other), image_of(LEROBOT, pixels))
 
 
+@pytest.mark.parametrize("framing", [OPENPI, LEROBOT], ids=["openpi", "lerobot"])
+def test_each_camera_gets_the_image_that_it_would_alone(framing, quick_device):
+    small = [frame(seed, 60, 80) for seed in range(6)]
+    floats, planar = (small[2] / 255).astype(np.float32), [each.transpose(2, 0, 1).copy() for each in small[3:5]]
+    frames = [*small[:2], floats, *planar, frame(), (frame(1) / 255).astype(np.float32), small[5]]
+    originals = [each.copy() for each in frames]
+    together = framing.images_of(dict(enumerate(frames)), torch.device(quick_device)).cpu()
+    for image, pixels in zip(together, frames, strict=True):
+        alone = image_of(framing, pixels, quick_device)
+        torch.testing.assert_close(image, alone if alone.is_floating_point() else alone / 127.5 - 1)
+    assert all(map(np.array_equal, frames, originals))
+
+
 def test_square_bytes_are_passed_on_and_openpi_truncates_floats():
     assert image_of(LEROBOT, frame()).equal(torch.from_numpy(frame()))
     floats = ((frame() + 0.9) / 255).clip(0, 1).astype(">f8")

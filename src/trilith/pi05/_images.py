@@ -1,6 +1,7 @@
 """From a camera's frames to the network's square images, as openpi or lerobot makes them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,12 +34,11 @@ class Framing(NamedTuple):
         if all(frame.shape == _SQUARE and frame.dtype == np.uint8 for frame in checked):
             return torch.from_numpy(np.stack(checked))
         images = torch.full((len(checked), *_SQUARE), self.padding, dtype=torch.float32, device=device)
-        for image, frame in zip(images, checked, strict=True):
-            height, width = _fitted_size(frame)
-            top, left = (IMAGE_SIZE - height) // 2, (IMAGE_SIZE - width) // 2
-            white = 255 if frame.dtype == np.uint8 else 1
-            pixels = self._resized(frame, (height, width), device)
-            torch.sub(pixels * (2 / white), 1, out=image[top : top + height, left : left + width])
+        done = 0
+        for _, group in groupby(checked, _kind_of):  # the GPU waits for each call, so like frames share theirs
+            alike = list(group)
+            self._draw(_uploaded(alike, device), _fitted_size(alike[0]), images[done : done + len(alike)])
+            done += len(alike)
         return images
 
     def _checked(self, key: str, frame: NDArray[Any]) -> NDArray[Any]:
@@ -59,21 +59,35 @@ class Framing(NamedTuple):
             raise ArgumentError(f"{key} holds floats from {least:g} to {most:g}, but they must be from 0 to 1")
         return (255 * pixels).astype(np.uint8) if self.as_openpi else pixels.astype(np.float32, copy=False)
 
-    def _resized(self, frame: NDArray[Any], size: tuple[int, int], device: torch.device) -> Tensor:
-        pixels = _uploaded(frame, device).float()
-        if pixels.shape[:2] == size:
-            return pixels
-        planes = interpolate(pixels.permute(2, 0, 1)[None], size, mode="bilinear", antialias=self.as_openpi)
-        resized: Tensor = (planes.round_() if self.as_openpi else planes)[0].permute(1, 2, 0)
+    def _draw(self, frames: Tensor, size: tuple[int, int], images: Tensor) -> None:
+        height, width = size
+        top, left = (IMAGE_SIZE - height) // 2, (IMAGE_SIZE - width) // 2
+        white = 255 if frames.dtype == torch.uint8 else 1
+        pixels = self._resized(frames.float(), size)
+        torch.sub(pixels.mul_(2 / white), 1, out=images[:, top : top + height, left : left + width])
+
+    def _resized(self, frames: Tensor, size: tuple[int, int]) -> Tensor:
+        if frames.shape[1:3] == size:
+            return frames
+        planes = interpolate(frames.permute(0, 3, 1, 2), size, mode="bilinear", antialias=self.as_openpi)
+        resized: Tensor = (planes.round_() if self.as_openpi else planes).permute(0, 2, 3, 1)
         return resized
 
 
-def _uploaded(frame: NDArray[Any], device: torch.device) -> Tensor:
-    """Through pinned memory, so that the host need not wait; and in the frame's own order, which copies fastest."""
-    axes = (2, 0, 1) if frame.strides[2] > frame.strides[0] else (0, 1, 2)
-    dtype = torch.uint8 if frame.dtype == np.uint8 else torch.float32
-    staged = torch.empty_permuted(frame.shape, axes, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    np.copyto(staged.numpy(), frame)
+def _kind_of(frame: NDArray[Any]) -> tuple[object, ...]:
+    return frame.shape, frame.dtype, _is_planar(frame)
+
+
+def _is_planar(frame: NDArray[Any]) -> bool:
+    return frame.strides[2] > frame.strides[0]
+
+
+def _uploaded(frames: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
+    """Through pinned memory, so that the host need not wait; and in the frames' own order, which copies fastest."""
+    shape, axes = (len(frames), *frames[0].shape), (0, 3, 1, 2) if _is_planar(frames[0]) else (0, 1, 2, 3)
+    dtype = torch.uint8 if frames[0].dtype == np.uint8 else torch.float32
+    staged = torch.empty_permuted(shape, axes, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    np.stack(frames, out=staged.numpy())
     return staged.to(device, non_blocking=True)
 
 
