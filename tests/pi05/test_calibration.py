@@ -37,17 +37,18 @@ def test_a_saved_calibration_gives_the_same_actions(saved, noise):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("model.safetensors", "would be lost"), ("no/scales", "no folder"), (".", "not a regular file")]
+    ("name", "cause"),
+    [("model.safetensors", "be lost"), ("config.json", "be lost"), ("no/scales", "no folder"), (".", "not a regular")],
 )
 def test_saving_to_a_wrong_place_loses_nothing(saved, name, cause):
     folder, _, policy = saved
-    weights = (folder / "model.safetensors").read_bytes()
+    before = {file: file.read_bytes() for file in folder.iterdir()}
     with pytest.raises(ArgumentError, match=cause):
         policy.save_calibration(folder / name)
-    assert (folder / "model.safetensors").read_bytes() == weights
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
 
-@pytest.mark.parametrize("bytes_kept", [0, 100, None])
+@pytest.mark.parametrize("bytes_kept", [0, -100, None])
 def test_saving_replaces_an_earlier_calibration_and_keeps_it_private(saved, tmp_path, bytes_kept):
     _, file, policy = saved
     (earlier := tmp_path / "earlier").write_bytes(file.read_bytes()[:bytes_kept])

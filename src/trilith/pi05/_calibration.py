@@ -1,6 +1,5 @@
 """FP8 scales in a file, with all that they were measured under."""
 
-import contextlib
 import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,7 @@ from trilith.pi05._weights import Weights
 
 _FORMAT = "trilith.pi05 calibration"
 _VERSION = "1"
+_HEADER_BYTES = 1 << 16
 
 
 class Calibration(NamedTuple):
@@ -34,8 +34,8 @@ def write_calibration(path: Path, calibration: Calibration, conditions: Mapping[
     from safetensors.torch import save
 
     check_writable(path)
-    if _holds_other_tensors(path):
-        raise ArgumentError(f"cannot write {path}: it holds tensors that are no calibration, and they would be lost")
+    if path.exists() and not _may_be_replaced(path):
+        raise ArgumentError(f"cannot write {path}: it holds something other than a calibration, which would be lost")
     views = " ".join(map(str, sorted(calibration.view_counts)))
     scales = {name: scale.clone(memory_format=torch.contiguous_format) for name, scale in calibration.scales.items()}
     metadata = {"format": _FORMAT, "version": _VERSION, "views": views, "checksum": _checksum(scales), **conditions}
@@ -73,10 +73,11 @@ def short_digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _holds_other_tensors(path: Path) -> bool:
-    with contextlib.suppress(CheckpointError):  # missing or damaged
-        return read_tensors(path)[1].get("format") != _FORMAT
-    return False
+def _may_be_replaced(path: Path) -> bool:
+    """An empty file, or a calibration, even one that is cut short."""
+    with path.open("rb") as file:
+        header = file.read(_HEADER_BYTES)
+    return not header or f'"{_FORMAT}"'.encode() in header
 
 
 def _checksum(scales: Mapping[str, Tensor]) -> str:
