@@ -160,11 +160,13 @@ def test_a_narrow_window_breaks_no_number(command, monkeypatch):
     assert f"{case['other_errors']['logdet']['torch']:.1e}" in run.output
 
 
-def test_the_host_s_suites_give_right_results(command, quick_device):
+def test_the_host_s_suites_give_right_results_and_leave_the_cache_s_folder_set(command, quick_device):
+    folder = os.environ["TRILITH_CACHE_DIR"]
     report = json.loads(command(f"bench host --shape 16 --shape 2x4 --device {quick_device} --json -").output)
-    *products, first_call = (series["cases"][0]["errors"] for series in report["series"])
+    *products, firsts = (series["cases"][0]["errors"] for series in report["series"])
     assert [0 < errors["trilith"] < 3e-7 for errors in products] == [True] * 2
-    assert [0 < error < 1e-5 for error in first_call.values()] == [True] * 3  # a forward error grows with the condition
+    assert [0 < error < 1e-5 for error in firsts.values()] == [True] * 3  # a forward error grows with the condition
+    assert os.environ["TRILITH_CACHE_DIR"] == folder
 
 
 def test_a_timed_compilation_finds_no_kernels_but_still_the_self_check_s_records(monkeypatch, tmp_path):

@@ -13,8 +13,8 @@ from trilith import LaunchError
 from trilith.pi05._server import Server
 
 
-async def health_after_a_request(infer, device):
-    policy = SimpleNamespace(infer=infer, device=torch.device(device), chunk=1, dtype="bf16")
+async def health_after_a_request(infer):
+    policy = SimpleNamespace(infer=infer, device=torch.device("cpu"), chunk=1, dtype="bf16")
     application = Server(policy, api_key=None, default_prompt=None, max_bytes=100).application()
     async with test_utils.TestClient(test_utils.TestServer(application)) as client:
         robot = await client.ws_connect("/")
@@ -29,4 +29,4 @@ async def health_after_a_request(infer, device):
 @pytest.mark.parametrize(("on_waiting", "status"), [(None, 200), (RuntimeError, 503)])
 def test_it_fails_only_if_the_device_does(monkeypatch, error, on_waiting, status):
     monkeypatch.setattr(torch.cpu, "synchronize", Mock(side_effect=on_waiting))
-    assert asyncio.run(health_after_a_request(Mock(side_effect=error), "cpu")) == status
+    assert asyncio.run(health_after_a_request(Mock(side_effect=error))) == status

@@ -12,13 +12,7 @@ from rich.progress import Progress
 from trilith._bench.machine import device_name, free_bytes
 from trilith._bench.report import json_of, table_of
 from trilith._bench.suite import Series, Shape, Suite, label, measure, pooled
-from trilith._cli.console import (
-    CommandError,
-    DeviceOption,
-    choose_device,
-    remark,
-    remark_if_no_gpu,
-)
+from trilith._cli.console import CommandError, DeviceOption, choose_device, remark, remark_if_no_gpu
 from trilith._runtime.extras import require_extra
 from trilith._runtime.files import check_writable, replacing
 

@@ -1,4 +1,4 @@
-"""What the commands share: their messages, their device, and checks made before any work."""
+"""What the commands share: their messages and their device."""
 
 import re
 from typing import Annotated

@@ -47,8 +47,8 @@ def gemm_batched(
         return []
     check_alike("b_list", b[0], "a_list", a[0])
     shape = product_shape(a[0].shape, b[0].shape, "a_list @ b_list")
-    firsts = {"a_list[0]": a[0], "b_list[0]": b[0]}
-    update = checked_update(firsts, shape, c[0] if c else None, alpha, beta, precision, out_dtype, "c_list[0]")
+    firsts, c_name = {"a_list[0]": a[0], "b_list[0]": b[0]}, "c_list[0]" if c else "c_list"
+    update = checked_update(firsts, shape, c[0] if c else None, alpha, beta, precision, out_dtype, c_name)
     is_plain = is_plain_call(*a, *b, *(c or ()), update.alpha, update.beta)
     if c:
         _check_outputs(a, b, c, update, is_plain)

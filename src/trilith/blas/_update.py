@@ -65,7 +65,7 @@ def checked_update(
     dtype = checks.result_type(a.dtype, out_dtype)
     if c is None:
         if not is_zero(scalars["beta"]):
-            raise ArgumentError(f"beta is {beta!r}, but without {c_name.removesuffix('[0]')} it must be the number 0")
+            raise ArgumentError(f"beta is {beta!r}, but without {c_name} it must be the number 0")
         return Update(None, dtype, precision, scalars["alpha"], None, None)
 
     c = as_writable(c_name, c)

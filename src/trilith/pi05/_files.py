@@ -1,7 +1,6 @@
 """Finding and reading a checkpoint's files, in a folder or on the Hugging Face hub."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from trilith._runtime.extras import require_extra
 from trilith.pi05._errors import CheckpointError
-from trilith.pi05._options import PathName
+from trilith.pi05._options import PathName, is_path
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -79,7 +78,7 @@ def _tokenizer_in(folder: Path) -> Path | None:
 
 
 def _folder(source: PathName, patterns: tuple[str, ...]) -> Path:
-    if not isinstance(source, str | os.PathLike) or source == "":
+    if not is_path(source) or source == "":
         raise CheckpointError(f"a folder or a name on the hub is needed, and {source!r} is neither")
     path = Path(source).expanduser()
     if path.is_dir():

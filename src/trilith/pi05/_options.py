@@ -67,7 +67,8 @@ def is_whole(value: Any, least: int, most: float = math.inf) -> bool:
     return is_integer(value) and least <= value <= most
 
 
-def _is_path(value: Any) -> bool:
+def is_path(value: Any) -> bool:
+    """Whether it is a `PathName`."""
     return isinstance(value, str | os.PathLike)
 
 
@@ -82,9 +83,9 @@ def _are_keys(values: Any, most: float = math.inf) -> bool:
 _FLAGS = ("state_in_prompt", "pad_state", "round_frequencies", "convert_aloha")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(_FLAGS, (lambda value: isinstance(value, bool), "True or False")),
-    "tokenizer": (_is_path, "a path or a hub name"),
-    "calibration": (_is_path, "a path"),
-    "norm_stats": (lambda value: _is_path(value) or isinstance(value, Mapping), "a path or a mapping"),
+    "tokenizer": (is_path, "a path or a hub name"),
+    "calibration": (is_path, "a path"),
+    "norm_stats": (lambda value: is_path(value) or isinstance(value, Mapping), "a path or a mapping"),
     "robot": (lambda value: value in tuple(ROBOTS), f"one of {', '.join(ROBOTS)}"),
     "cameras": (lambda value: _are_keys(value, MAX_VIEWS), f"a list of 1 to {MAX_VIEWS} different keys"),
     "state_keys": (_are_keys, "a list of different keys"),

@@ -1,6 +1,5 @@
 """The public face of pi0.5."""
 
-import os
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +19,7 @@ from trilith.pi05._errors import NonFiniteActionsError
 from trilith.pi05._files import checkpoint_folder, read_tensors, weights_file
 from trilith.pi05._layout import ACTION_WIDTH, MAX_VIEWS, STEPS
 from trilith.pi05._network import Network
-from trilith.pi05._options import Options, PathName, chosen, device_for
+from trilith.pi05._options import Options, PathName, chosen, device_for, is_path
 from trilith.pi05._prompt import MAX_TOKENS, check_vocabulary
 from trilith.pi05._robots import Observation
 from trilith.pi05._tensors import Inputs, Limits
@@ -237,7 +236,7 @@ class Policy:
         """Write FP8's scales, for the `calibration` of a policy with the same weights and options."""
         if self._calibrator is None:
             raise ArgumentError(f"dtype is {self._dtype!r}, but only 'fp8' has a calibration")
-        if not isinstance(path, str | os.PathLike):
+        if not is_path(path):
             raise ArgumentTypeError(f"path is {path!r}, but a file's name is needed")
         self._calibrator.save(path)
 
