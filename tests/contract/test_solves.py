@@ -28,8 +28,8 @@ def factor_of(a):
 
 
 def skip_inverses_in(way):
-    if way == "streamed":
-        pytest.skip("streamed does not invert")
+    if way in ("resident", "streamed"):
+        pytest.skip("streamed.cu does not invert")
 
 
 @pytest.mark.parametrize("name", ["solve_triangular", "trsm"])

@@ -5,6 +5,8 @@ from support.plans import forget_plans
 
 from trilith._ops.trsm import plan
 
+SIZES = {"in_block": (37, 19), "resident": (164, 27), "streamed": (165, 7), "narrow": (100, 70), "wide": (150, 140)}
+
 
 @pytest.fixture
 def use_algorithm(monkeypatch):
@@ -27,7 +29,7 @@ def use_algorithm(monkeypatch):
 def size(request, use_algorithm):
     """For each algorithm: an order and a number of vectors that span its blocks, and are no multiple of any."""
     use_algorithm(request.param)
-    return {"in_block": (37, 19), "streamed": (165, 7), "narrow": (100, 70), "wide": (150, 140)}[request.param]
+    return SIZES[request.param]
 
 
 @pytest.fixture(params=["narrow", "wide"])

@@ -43,15 +43,17 @@ def test_a_gaussian_process_is_solved_nearly_as_exactly_as_by_plain_substitution
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", HARD)
-@pytest.mark.parametrize(("algorithm", "n"), [("in_block", 100), ("streamed", 700), ("narrow", 700), ("wide", 700)])
+@pytest.mark.parametrize(
+    ("algorithm", "n"), [("in_block", 100), ("resident", 300), ("streamed", 700), ("narrow", 700), ("wide", 700)]
+)
 def test_larger_hard_systems_and_their_inverses(use_algorithm, kind, algorithm, n):
     """A right-hand side in the matrix's range cancels most, as a Gaussian process's does."""
     factor = hard_factors(kind, n, torch.device("cuda"))
     exact = torch.cholesky_inverse(factor.double())
-    use_algorithm("narrow" if algorithm == "streamed" else algorithm)
+    use_algorithm("narrow" if algorithm in ("resident", "streamed") else algorithm)
     assert_as_accurate_as_pytorch(trilith.cholesky_inverse(factor), torch.cholesky_inverse(factor), exact)
     use_algorithm(algorithm)
-    for vectors in (300, 1) if algorithm in ("in_block", "streamed") else (300,):  # the kernels that lone vectors go to
+    for vectors in (300,) if algorithm in ("narrow", "wide") else (300, 1):  # no lone vector goes to a tile graph
         b = torch.randn(len(factor), n, vectors, device="cuda")
         for name in SOLVES:
             assert_solves(name, factor, b)

@@ -16,6 +16,7 @@ RAGGED_SIZES = """
 import sys, torch, trilith
 from trilith._ops.trsm import plan
 SIZES = {"in_block": [(67, 3, 1), (5, 7, 130), (3, 37, 19)], "streamed": [(2, 100, 1), (2, 165, 6)],
+         "resident": [(900, 36, 7), (900, 67, 13), (2, 300, 3)],
          "narrow": [(2, 131, 70)], "wide": [(2, 261, 130)] * trilith.device_info().has_wgmma}
 for algorithm in sys.argv[1:]:
     plan.choose_algorithm = lambda *_: algorithm
@@ -24,7 +25,7 @@ for algorithm in sys.argv[1:]:
             factor = (torch.eye(n, dtype=dtype) + 0.001).repeat(batch, 1, 1)
             factor[0, 1] *= 1e-9
             trilith.cholesky_solve(torch.ones(batch, n, vectors, dtype=dtype).cuda(), factor.cuda())
-            if algorithm != "streamed":
+            if algorithm not in ("resident", "streamed"):
                 trilith.cholesky_inverse(factor.cuda())
                 trilith.triangular_inverse(factor.cuda(), upper=True)
 """
@@ -36,7 +37,10 @@ def factors_on_gpu(batch, n, dtype=torch.float32):
 
 @pytest.mark.parametrize(
     ("batch", "n", "vectors"),
-    [(70_000, 5, 2), (700, 50, 50), (300, 300, 1), (1, 5000, 1), (2, 3001, 11), (70, 700, 333), (1, 4500, 4200)],
+    [
+        *((70_000, 5, 2), (700, 50, 50), (300, 300, 1), (2000, 260, 8), (700, 301, 19)),
+        *((1, 5000, 1), (2, 3001, 11), (70, 700, 333), (1, 4500, 4200)),
+    ],
 )
 def test_sizes_that_fill_the_gpu(dtype, batch, n, vectors):
     factor = factors_on_gpu(batch, n, dtype)
@@ -68,7 +72,7 @@ def test_a_shared_factor_is_not_copied_for_each_member():
 @pytest.mark.parametrize("device", ["gpu", "gpu-as-sm86"], indirect=True)
 @pytest.mark.parametrize(
     ("algorithm", "batch", "n", "vectors"),
-    [("wide", 60, 1024, 512), ("narrow", 300, 400, 400), ("streamed", 200, 1000, 3)],
+    [("wide", 60, 1024, 512), ("narrow", 300, 400, 400), ("resident", 900, 300, 16), ("streamed", 200, 1000, 3)],
 )
 def test_the_same_bits_while_memory_is_busy(device, dtype, use_algorithm, algorithm, batch, n, vectors):
     use_algorithm(algorithm)
@@ -96,7 +100,7 @@ def test_threads_and_streams_at_once():
 
 @pytest.mark.parametrize("tool", ["memcheck", "initcheck"])
 def test_compute_sanitizer_finds_nothing_at_ragged_sizes(tool):
-    assert_sanitizer_finds_nothing(tool, "-c", RAGGED_SIZES, "in_block", "streamed", "narrow", "wide")
+    assert_sanitizer_finds_nothing(tool, "-c", RAGGED_SIZES, "in_block", "resident", "streamed", "narrow", "wide")
 
 
 def test_racecheck_finds_nothing_in_the_kernel_that_it_can_follow():

@@ -41,12 +41,28 @@ def test_plans_fit_the_device_and_the_promised_workspace_and_compile(architectur
 @pytest.mark.parametrize(
     ("batch", "n", "vectors", "algorithm"),
     [
-        *((4096, 32, 1, "in_block"), (1000, 70, 8, "in_block"), (1, 16384, 1, "streamed"), (1, 600, 32, "streamed")),
-        *((1000, 300, 32, "narrow"), (1, 4096, 4096, "wide"), (60, 1024, 1024, "wide")),
+        *((4096, 32, 1, "in_block"), (1000, 48, 128, "in_block"), (1, 16384, 1, "streamed"), (1, 600, 32, "streamed")),
+        *((1000, 70, 8, "resident"), (1000, 300, 32, "resident"), (100, 2000, 16, "streamed")),
+        *((1000, 300, 192, "narrow"), (1, 4096, 4096, "wide"), (60, 1024, 1024, "wide")),
     ],
 )
 def test_each_regime_gets_its_algorithm(batch, n, vectors, algorithm):
     assert plan.choose_algorithm(sweeps_of(batch, n, vectors, torch.float32), trilith.device_info("sm_90")) == algorithm
+
+
+@pytest.mark.parametrize(("batch", "n"), [(20_000, 33), (2000, 260), (1500, 300), (500, 700), (200, 1000), (50, 2500)])
+def test_few_vectors_take_hardly_more_workspace_than_their_solutions(batch, n, dtype):
+    for vectors in (4, 8, 16, 32):
+        program = plan.plan_sweeps(sweeps_of(batch, n, vectors, dtype)[:1], trilith.device_info("sm_90"))
+        assert program.workspace_bytes <= (n > 300) * 1.1 * batch * n * vectors * dtype.itemsize
+
+
+@pytest.mark.parametrize("batch", [1, 30, 2000])
+@pytest.mark.parametrize("vectors", [1, 3, 8, 20])
+def test_a_growing_order_meets_few_kernels(batch, vectors):
+    device = trilith.device_info("sm_90")
+    programs = (plan.plan_sweeps(sweeps_of(batch, n, vectors, torch.float32), device) for n in range(1, 2500, 7))
+    assert len({program.launches[-1].kernel for program in programs}) <= (4 if vectors <= 4 else 5)
 
 
 def test_a_type_with_no_kernel_is_not_taken_for_another_of_its_size():
@@ -112,8 +128,9 @@ def test_members_that_share_a_factor_are_vectors_of_one_system(emulator, monkeyp
 FAULTS = {
     "no wait for the loads": ("in_block", "cp_async_wait_all();\n    __syncthreads();", "cp_async_wait_all();"),
     "no wait for a handoff": ("streamed", "while (!is_full(seen)) seen = poll();", ""),
-    "no wait for a square": ("streamed", "cp_async_wait_group<kStages - 1>()", "cp_async_wait_group<kStages>()"),
-    "a static schedule": ("streamed", "strips > kWarps ? atomicAdd(stream.work_index, 1) : blockIdx.x", "blockIdx.x"),
+    "no wait for a square": ("resident", "cp_async_wait_group<1>()", "cp_async_wait_group<2>()"),
+    "no wait for the strip above": ("streamed", "else above.finished.wait(0);", ""),
+    "a static schedule": ("streamed", "each < strips ? atomicAdd(solve.work_index, 1) : blockIdx.x", "blockIdx.x"),
     "units left out": ("wide", "return row_units[block * kBlock + row];", "return 1;"),
 }
 

@@ -32,12 +32,12 @@ _CHOLESKY_INVERSE: Calls = {
 }
 
 
-def _one_column(factor: Tensor) -> Tensor:
-    return factor.new_empty(*factor.shape[:-1], 1).normal_()
-
-
 def _n_columns(factor: Tensor) -> Tensor:
     return factor.new_empty(factor.shape).normal_()
+
+
+def _columns(count: int, factor: Tensor) -> Tensor:
+    return factor.new_empty(*factor.shape[:-1], count).normal_()
 
 
 def _identity(factor: Tensor) -> Tensor:
@@ -66,6 +66,10 @@ def _in_mixed_units(shape: Shape, dtype: torch.dtype, device: torch.device) -> W
     return workload
 
 
+def _with_few_columns(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
+    return _workload(_SOLVE_TRIANGULAR, partial(_columns, shape[2]), shape[:2], dtype, device)
+
+
 def _suite(name: str, calls: Calls, right_side: Callable[[Tensor], Tensor]) -> Suite:
     return Suite(
         name=f"solve-{name}",
@@ -81,9 +85,16 @@ def _suite(name: str, calls: Calls, right_side: Callable[[Tensor], Tensor]) -> S
 
 
 SOLVE_SUITES = (
-    _suite("vector", _CHOLESKY_SOLVE, _one_column),
+    _suite("vector", _CHOLESKY_SOLVE, partial(_columns, 1)),
     _suite("matrix", _CHOLESKY_SOLVE, _n_columns),
     _suite("triangular", _SOLVE_TRIANGULAR, _n_columns),
+    _suite("few-columns", _SOLVE_TRIANGULAR, _n_columns)._replace(
+        dimensions=("batch", "n", "columns"),
+        shapes=((10000, 64, 4), (4000, 129, 32), (2000, 260, 8), (1500, 300, 16), (200, 1000, 8), (8, 2000, 16)),
+        cpu_shapes=((64, 40, 8),),
+        elements=lambda shape: 3 * shape[0] * shape[1] * (shape[1] + shape[2]),
+        workload=_with_few_columns,
+    ),
     _suite("inverse", _CHOLESKY_INVERSE, _identity),
     _suite("triangular", _SOLVE_TRIANGULAR, _n_columns)._replace(
         name="hard-units", shapes=((1, 4096),), cpu_shapes=((1, 64),), dtypes=(torch.float32,), workload=_in_mixed_units

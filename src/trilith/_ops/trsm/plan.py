@@ -14,10 +14,12 @@ from trilith._jit.program import Program
 from trilith._kernels import tile_graph
 from trilith._kernels.launches import BLOCK, WARP, check_supported, is_split, kernel_of, share_of, triangular
 from trilith._kernels.tile_graph import COUNTER_WORDS, NARROW, WIDE, SharedBudget, TileSchedule, slab_bytes
+from trilith._ops.trsm.strips import WARPS_PER_SM, choose_strips, strips_of
 from trilith._ops.trsm.sweeps import Sweep
 from trilith._rounding import divide_up
 
 _LAUNCH_MICROSECONDS = 4
+_START_MICROSECONDS = 4  # for a sweep's first loads and last stores
 _MAX_ORDER_ALWAYS_IN_BLOCK = 32
 
 
@@ -31,7 +33,7 @@ class Costs(NamedTuple):
     def total(self, *, steps: float, tasks: float, products: float, sweeps: int, launches: int) -> float:
         """A sweep takes as long as its chain of steps, or as one SM's share of the work."""
         sweep = max(self.step * steps, self.task * tasks + self.product * products)
-        return sweeps * sweep + launches * _LAUNCH_MICROSECONDS
+        return sweeps * (_START_MICROSECONDS + sweep) + launches * _LAUNCH_MICROSECONDS
 
 
 _THREADS = 128
@@ -87,60 +89,48 @@ def _width_of(sweep: Sweep) -> int:
     return 4 if sweep.n <= 4 else 8 if sweep.n <= 8 else BLOCK
 
 
-_WARPS, _MAX_STAGES = 4, 4
-_GROUP = 4  # vectors that share one reading of the factor
-_STREAMED_COSTS = {  # by the vectors in a group
-    (torch.float32, 1): Costs(0.76, 0.1, 0.13),
-    (torch.float32, _GROUP): Costs(1.8, 1.3, 0.13),
-    (torch.float64, 1): Costs(0.98, 0.94, 0.18),
-    (torch.float64, _GROUP): Costs(1.6, 1.9, 0.17),
-}
-
-
 class StreamedSolve(NamedTuple):
-    """The argument of streamed.cu. Its workspace starts at zero, and is not used if one thread block takes all rows."""
+    """The argument of streamed.cu. `share` and `stages` are those of its `StripSchedule`."""
 
     sweep: Sweep
-    work_index: Annotated[Pointer | int, "int*"] = 0
+    share: int
+    stages: int
+    work_index: Annotated[Pointer | int, "int*"] = 0  # these start at zero, and only serve if matrices have parts
     handoffs: Annotated[Pointer | int, "Handoff*"] = 0  # for each strip of each group of vectors
 
 
-def _streamed_microseconds(sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
-    """A task is a strip."""
-    sweep, count = sweeps[0], len(sweeps)
+def _streamed_microseconds(is_resident: bool, sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
+    """One more launch clears the workspace."""
+    sweep = sweeps[0]
     if sweep.starts_from_identity:
         return math.inf
-    together, groups, strips = _cut(sweep)
-    tasks, costs = groups * strips / device.sm_count, _STREAMED_COSTS[sweep.dtype, together]
-    calls = count + (strips > _WARPS)
-    return costs.total(steps=strips, tasks=tasks, products=tasks * strips, sweeps=count, launches=calls)
+    schedule = choose_strips(is_resident, sweep, device)
+    launches = len(sweeps) + (schedule.parts(sweep) > 1)
+    return len(sweeps) * schedule.microseconds(sweep, device) + launches * _LAUNCH_MICROSECONDS
 
 
-def _streamed_program(sweeps: Sequence[Sweep], device: DeviceInfo) -> Program:
+def _streamed_program(is_resident: bool, sweeps: Sequence[Sweep], device: DeviceInfo) -> Program:
     """One launch for each sweep."""
     first, dtype = sweeps[0], sweeps[0].dtype
-    together, groups, strips = _cut(first)
-    square_bytes, handoff_bytes = WARP * (WARP + 1) * dtype.itemsize, together * WARP * dtype.itemsize
-    stages = min(_MAX_STAGES, ((device.shared_memory - ALIGNMENT) // _WARPS - handoff_bytes) // square_bytes)
-    shared_bytes = _WARPS * (stages * square_bytes + handoff_bytes) + ALIGNMENT
-    defines = {"WARPS": _WARPS, "STAGES": stages, "VECTORS": together, "SHARED_BYTES": shared_bytes}
+    schedule = choose_strips(is_resident, first, device)
+    groups, parts = schedule.groups(first), schedule.parts(first)
+    defines = {
+        "VECTORS": schedule.vectors,
+        "SM_THREADS": WARPS_PER_SM[dtype] * WARP,
+        "SQUARE_BYTES": schedule.square_bytes(dtype),
+        "ENTRIES_BYTES": schedule.entries_bytes(dtype),
+    }
     kernel = kernel_of("_ops/trsm/streamed.cu", "solve_streamed", StreamedSolve, dtype, device, **defines)
-    launch = Launch(kernel, groups * divide_up(strips, _WARPS), _WARPS * WARP, shared_bytes)
-    if strips <= _WARPS:
-        return Program(*(launch.given(StreamedSolve(sweep)) for sweep in sweeps))
+    launch = Launch(kernel, groups * parts, schedule.warps * WARP, schedule.shared_bytes(dtype))
+    if parts == 1:
+        return Program(*(launch.given(StreamedSolve(sweep, schedule.share, schedule.stages)) for sweep in sweeps))
 
     kernels, zeroed = [], Workspace(is_zeroed=True)
     for sweep in sweeps:
         work_index = zeroed.take(torch.int32, COUNTER_WORDS)
-        handoffs = zeroed.take(torch.uint8, groups * strips * handoff_bytes)
-        kernels.append(launch.given(StreamedSolve(sweep, work_index, handoffs)))
+        handoffs = zeroed.take(dtype, groups * strips_of(first) * schedule.vectors * WARP)
+        kernels.append(launch.given(StreamedSolve(sweep, schedule.share, schedule.stages, work_index, handoffs)))
     return Program(*kernels, workspaces=[zeroed])
-
-
-def _cut(sweep: Sweep) -> tuple[int, int, int]:
-    """The vectors in a group, the groups of the whole batch, and each one's strips."""
-    together = 1 if sweep.vectors == 1 else _GROUP
-    return together, sweep.batch * divide_up(sweep.vectors, together), divide_up(sweep.n, WARP)
 
 
 _MAX_ORDER_WITHOUT_RASTERS = 2048  # the steps of a raster wait for each other, which short ones feel
@@ -229,7 +219,8 @@ class Algorithm(NamedTuple):
 
 ALGORITHMS = {
     "in_block": Algorithm(_in_block_microseconds, _in_block_program),
-    "streamed": Algorithm(_streamed_microseconds, _streamed_program),
+    "resident": Algorithm(partial(_streamed_microseconds, True), partial(_streamed_program, True)),
+    "streamed": Algorithm(partial(_streamed_microseconds, False), partial(_streamed_program, False)),
     "narrow": Algorithm(partial(_graph_microseconds, NARROW), partial(_graph_program, NARROW)),
     "wide": Algorithm(partial(_graph_microseconds, WIDE), partial(_graph_program, WIDE)),
 }
