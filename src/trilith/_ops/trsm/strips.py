@@ -31,17 +31,19 @@ class StripCosts(NamedTuple):
 
 
 _COSTS = {  # by the vectors in a group
-    (torch.float32, 1): StripCosts(0.78, 0.45, 0.12, 0.1),
-    (torch.float32, 4): StripCosts(0.95, 0.62, 0.09, 0.27),
-    (torch.float32, 8): StripCosts(1.3, 0.85, 0.1, 0.32),
-    (torch.float32, 16): StripCosts(2.5, 0.85, 0.16, 0.4),
-    (torch.float64, 1): StripCosts(1.3, 0.59, 0.12, 0.12),
-    (torch.float64, 4): StripCosts(1.3, 0.71, 0.12, 0.39),
-    (torch.float64, 8): StripCosts(1.7, 0.88, 0.15, 0.53),
-    (torch.float64, 16): StripCosts(2.6, 1.1, 0.28, 0.32),
+    (torch.float32, 1): StripCosts(0.77, 0.53, 0.07, 0.14),
+    (torch.float32, 4): StripCosts(0.94, 0.78, 0.08, 0.23),
+    (torch.float32, 8): StripCosts(1.3, 0.67, 0.12, 0.19),
+    (torch.float32, 16): StripCosts(2.3, 0.81, 0.16, 0.27),
+    (torch.float64, 1): StripCosts(1.2, 0.7, 0.11, 0.1),
+    (torch.float64, 4): StripCosts(1.25, 0.84, 0.12, 0.32),
+    (torch.float64, 8): StripCosts(1.7, 0.97, 0.15, 0.06),
+    (torch.float64, 16): StripCosts(2.45, 1.0, 0.29, 0.27),
 }
-_START_MICROSECONDS, _HANDOFF_MICROSECONDS = 0.7, 2.5  # of a thread block, and more if it shares its matrix
+_START_MICROSECONDS, _HANDOFF_MICROSECONDS = 0.9, 2.9  # of a thread block, and more if it shares its matrix
 _BYTES_PER_MICROSECOND = 23_000  # from memory, for each SM
+# Strips that are read at different times both fetch the bursts of memory that they share, unless L2 still has them.
+_BURST_BYTES, _REFETCHED_PER_TURN, _MOST_TURNS = 64, 0.05, 8
 
 
 class StripSchedule(NamedTuple):
@@ -92,11 +94,18 @@ class StripSchedule(NamedTuple):
         squares = triangular(strips - 1) / parts
         start = _START_MICROSECONDS + (parts > 1) * _HANDOFF_MICROSECONDS
         life = start + math.hypot(self.share * costs.step, squares / self.warps * costs.wait)
-        waits = max(strips * costs.step, life * max(1, load / together))
+        waves = max(1, load / together) if parts > 1 else divide_up(load, together)
+        waits = max(strips * costs.step, waves * life)
         arithmetic = load * (squares * costs.square + strips / parts * costs.strip)
-        entries = sweep.batch * sweep.n * ((sweep.n + WARP) / 2 + 2 * sweep.vectors)
-        memory = entries * sweep.dtype.itemsize / device.sm_count / _BYTES_PER_MICROSECOND
+        memory = self._traffic(sweep) / device.sm_count / _BYTES_PER_MICROSECOND
         return math.hypot(waits, arithmetic, memory)
+
+    def _traffic(self, sweep: Sweep) -> float:
+        """In bytes, to and from memory."""
+        line_bytes = sweep.n * sweep.dtype.itemsize
+        turns = min(self.share / self.warps, _MOST_TURNS) if line_bytes % _BURST_BYTES else 0
+        lines = sweep.batch * ((sweep.n + WARP) / 2 + 2 * sweep.vectors)
+        return lines * line_bytes * (1 + _REFETCHED_PER_TURN * turns)
 
 
 def strips_of(sweep: Sweep) -> int:
