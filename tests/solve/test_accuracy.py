@@ -1,5 +1,7 @@
 """The contract on hard systems, and on magnitudes that FP16 planes cannot hold."""
 
+import itertools
+
 import pytest
 import torch
 from support.matrices import HARD
@@ -13,6 +15,16 @@ N, VECTORS = 150, 140
 def hard_factors(kind, n, device):
     draws = 8 if device.type == "cuda" else 1
     return torch.stack([torch.linalg.cholesky(HARD[kind](n)) for _ in range(draws)]).to(device, torch.float32)
+
+
+def assert_solves_one_by_one(name, factor, b):
+    """Each vector is a draw. Where one small pivot decides the error, a mean of only eight varies twofold."""
+
+    def solutions(library, dtype):
+        return torch.cat([SOLVES[name](library, factor.to(dtype), each.to(dtype)) for each in b.split(1, -1)])
+
+    exact = solutions(torch.linalg, torch.float64)
+    assert_as_accurate_as_pytorch(solutions(trilith, b.dtype), solutions(torch.linalg, b.dtype), exact)
 
 
 @pytest.mark.parametrize("kind", HARD)
@@ -53,11 +65,11 @@ def test_larger_hard_systems_and_their_inverses(use_algorithm, kind, algorithm, 
     use_algorithm("narrow" if algorithm in ("resident", "streamed") else algorithm)
     assert_as_accurate_as_pytorch(trilith.cholesky_inverse(factor), torch.cholesky_inverse(factor), exact)
     use_algorithm(algorithm)
-    for vectors in (300,) if algorithm in ("narrow", "wide") else (300, 1):  # no lone vector goes to a tile graph
-        b = torch.randn(len(factor), n, vectors, device="cuda")
-        for name in SOLVES:
-            assert_solves(name, factor, b)
-            assert_solves(name, factor, factor @ b)
+    b = torch.randn(len(factor), n, 300, device="cuda")
+    for name, given in itertools.product(SOLVES, (b, factor @ b)):
+        assert_solves(name, factor, given)
+        if algorithm not in ("narrow", "wide"):  # no lone vector goes to a tile graph
+            assert_solves_one_by_one(name, factor, given[..., :16])
 
 
 @pytest.mark.parametrize(("factor_scale", "b_scale"), [(1e25, 1e35), (1e-25, 1e-33), (1e-35, 1e-30), (1, 1e-34)])
