@@ -86,6 +86,9 @@ def _in_block_launch(sweeps: Sequence[Sweep], device: DeviceInfo) -> tuple[Launc
 
 
 def _width_of(sweep: Sweep) -> int:
+    """A lone vector's time goes into copying squares, padding included, so it takes narrow ones where they pad less."""
+    if sweep.vectors == 1 and BLOCK < sweep.n <= BLOCK + 8:
+        return 8
     return 4 if sweep.n <= 4 else 8 if sweep.n <= 8 else BLOCK
 
 
