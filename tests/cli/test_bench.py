@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from support.dropin import rerouted_calls
 
 from trilith._bench import exact_gp, first_call, timing
-from trilith._bench.catalogue import APPS_SUITES, NN_SUITES, SUITES
+from trilith._bench.catalogue import APPS_SUITES, NN_SUITES, SUITES, SWEEP_SUITES
 from trilith._dropin.switch import OVERRIDES
 from trilith._jit import disk_cache
 
@@ -106,11 +107,43 @@ def test_apps_have_the_overrides_for_trilith_s_turns_alone(command, dropin_devic
 
 
 def test_every_app_runs_and_is_as_accurate_as_pytorch(command):
-    report = json.loads(command("bench apps --shape 1x40 --shape 40 --json -").output)
+    report = json.loads(command("bench apps --shape 1x40 --shape 40 --shape 30x4x2 --json -").output)
     assert [series["suite"] for series in report["series"]] == [suite.name for suite in APPS_SUITES]
     for series in report["series"]:
         ours, theirs = series["cases"][0]["errors"].values()
         assert ours <= 2 * theirs + 1e-6 < 1e-4
+
+
+def test_thin_products_are_of_vectors_and_of_a_matrix_with_itself(command):
+    (series,) = json.loads(command("bench gemm-thin --device cpu --json -").output)["series"]
+    assert [case["errors"]["trilith"] < 1e-5 for case in series["cases"]] == [True] * 4
+    (thin,) = (suite for suite in SUITES if suite.name == "gemm-thin")
+    pairs = [thin.workload(shape, torch.float32, torch.device("cpu")).inputs[0] for shape in thin.cpu_shapes]
+    assert [(a.ndim, b.ndim) for a, b in pairs] == [(1, 1), (2, 1), (1, 2), (2, 2)]
+    assert [a.data_ptr() == b.data_ptr() for a, b in pairs] == [False, False, False, True]
+
+
+def test_the_sweep_has_a_table_for_each_type_and_reaches_every_operator(
+    command, dropin_device, any_size_pays, monkeypatch
+):
+    monkeypatch.setattr(timing, "_MAX_INPUTS", 1)
+    monkeypatch.setattr(timing, "_MAX_ROUNDS", 3)
+    run = command(f"bench sweep --shape 3x4x2 --shape 3x4x5x3 --shape 2x3x4x5x4 --device {dropin_device} --json -")
+    single, double = json.loads(run.output)["series"]
+    assert [f"sweep-{case['shape']['case'].split()[0]}" for case in single["cases"]] == [x.name for x in SWEEP_SUITES]
+    assert all(0 < case["errors"]["trilith"] < 1e-4 for case in single["cases"])
+    assert [case["errors"]["trilith"] < 1e-12 for case in double["cases"]] == [True] * 4
+    assert set(rerouted_calls()) == {override.route.name for override in OVERRIDES}
+
+
+@pytest.mark.parametrize(
+    ("ours", "stock", "is_a_loss"), [(17, 10, False), (19, 10, True), (1040, 1000, False), (1060, 1000, True)]
+)
+def test_the_sweep_names_the_cases_that_lose(command, monkeypatch, ours, stock, is_a_loss):
+    monkeypatch.setattr("trilith._bench.suite.median_seconds", lambda *_: {"trilith": ours / 1e6, "torch": stock / 1e6})
+    run = command("bench sweep-mm --shape 2x3x4x1 --device cpu")
+    assert f"{int(is_a_loss)} of 1 cases are slower than torch" in run.output
+    assert (f"SLOWER: mm 2x3x4x1 takes {ours}" in run.output) == is_a_loss
 
 
 def test_graphs_give_their_rivals_results(command, quick_device):

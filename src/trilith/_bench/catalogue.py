@@ -11,6 +11,7 @@ from trilith._bench.host import HOST_SUITES
 from trilith._bench.nn import NN_SUITES
 from trilith._bench.pi05 import PI05_SUITES
 from trilith._bench.solve import SOLVE_SUITES
+from trilith._bench.sweep import SWEEP_SUITES
 
 SUITES = (
     *CHOLESKY_SUITES,
@@ -19,6 +20,7 @@ SUITES = (
     *BLAS_SUITES,
     *NN_SUITES,
     *APPS_SUITES,
+    *SWEEP_SUITES,
     *GRAPH_SUITES,
     *PI05_SUITES,
     *HARD_SUITES,

@@ -1,4 +1,4 @@
-"""Products beside cuBLAS, as PyTorch calls it: square, batched, and the layers of the pi0.5 policy."""
+"""Products beside cuBLAS, as PyTorch calls it: square, batched, thin, and the layers of the pi0.5 policy."""
 
 import math
 from collections.abc import Callable
@@ -62,6 +62,7 @@ def _square(
     precision: Precision = "full",
     operands_from: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = _row_major,
     error: Callable[[Tensor, Tensor, Tensor], float] = product_error,
+    max_order_in_graph: float = _MAX_ORDER_IN_GRAPH,
 ) -> Workload:
     (*batch, n), one = shape, torch.ones((), device=device)
 
@@ -75,7 +76,22 @@ def _square(
             "cuBLAS": lambda pair: _vendor_product(pair[0], pair[1], one, precision),
         },
         error=lambda pair, result: error(pair[0], pair[1], result),
-        in_graph=n <= _MAX_ORDER_IN_GRAPH,
+        in_graph=n <= max_order_in_graph,
+    )
+
+
+def _thin(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
+    """A side of 1 makes its operand a vector, and other equal sides make the product X.T @ X."""
+    m, n, k = shape
+
+    def operands() -> tuple[Tensor, Tensor]:
+        b = random((k, n), dtype, device).squeeze(1)
+        return b.mT if m == n > 1 else random((m, k), dtype, device).squeeze(0), b
+
+    return Workload(
+        inputs=rotation_of(operands, (m + n) * k * dtype.itemsize),
+        calls={OURS: lambda pair: matmul(pair[0], pair[1]), "cuBLAS": lambda pair: pair[0] @ pair[1]},
+        error=lambda pair, result: relative_error(result, pair[0].double() @ pair[1].double()),
     )
 
 
@@ -142,14 +158,31 @@ def _fused_suite(name: str, ours: _Call, theirs: _Call) -> Suite:
 
 
 _FLOAT32 = _square_suite("gemm-float32", (torch.float32,), (64, 128, 256, 512, 768, 1024, 2048, 4096, 8192))
+_BATCHED = _FLOAT32._replace(
+    name="gemm-batched",
+    dimensions=("batch", "n"),
+    shapes=((1024, 64), (256, 128), (64, 256), (16, 512), (16, 1024)),
+    cpu_shapes=((4, 32),),
+)
 
 GEMM_SUITES = (
     _FLOAT32,
+    _BATCHED,
+    _BATCHED._replace(
+        name="gemm-middle",
+        shapes=((1, 640), (1, 768), (1, 1001), (200, 128), (64, 256), (16, 500)),
+        workload=partial(_square, operands_from=lambda a, b: (a.squeeze(0), b.squeeze(0)), max_order_in_graph=math.inf),
+    ),
+    _BATCHED._replace(
+        name="gemm-tiny", shapes=tuple((100_000, n) for n in (2, 3, 4, 5, 6, 7, 8, 12, 16)), cpu_shapes=((100, 3),)
+    ),
     _FLOAT32._replace(
-        name="gemm-batched",
-        dimensions=("batch", "n"),
-        shapes=((1024, 64), (256, 128), (64, 256), (16, 512), (16, 1024)),
-        cpu_shapes=((4, 32),),
+        name="gemm-thin",
+        dimensions=("m", "n", "k"),
+        shapes=((1, 1, 2 * 10**8), (10**6, 1, 200), (1, 200, 10**6), (200, 200, 10**6), (16, 16, 10**7)),
+        cpu_shapes=((1, 1, 1000), (1000, 1, 8), (1, 8, 1000), (8, 8, 1000)),
+        elements=lambda shape: 2 * (shape[0] + shape[1]) * shape[2] + shape[0] * shape[1],
+        workload=_thin,
     ),
     _square_suite("gemm-others", (torch.float64, torch.bfloat16, torch.float16, _FP8), (4096, 8192)),
     _square_suite("gemm-fast", (_FP8,), (4096, 8192), precision="fast"),

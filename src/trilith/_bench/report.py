@@ -10,7 +10,7 @@ from rich import box
 from rich.table import Table
 
 import trilith
-from trilith._bench.suite import OURS, Series, label
+from trilith._bench.suite import OURS, Allowance, Series, label
 
 _JSON_VERSION = 1
 
@@ -42,7 +42,23 @@ def table_of(series: Series, device_name: str) -> Table:
         )
     means = (f"{series.mean_speedup(baseline):.2f}x" for baseline in compared)
     table.add_row("geomean", *[""] * len(contenders), *means, style="bold")
+    if suite.allowance:
+        _list_losses(table, series, suite.allowance)
     return table
+
+
+def _list_losses(table: Table, series: Series, allowance: Allowance) -> None:
+    """A line under the table counts the cases that take too long, and a line each names them."""
+    times = {label(row.shape): row.microseconds for row in series.measurements}
+    primary = series.suite.baselines[0]
+    losses = [
+        f"SLOWER: {name} takes {_format_time(each[OURS])} for {primary}'s {_format_time(each[primary])}"
+        for name, each in times.items()
+        if allowance.is_exceeded(each[OURS], each[primary])
+    ]
+    limit = f"{allowance.share:.0%} and {allowance.microseconds:g} microseconds"
+    count = f"{len(losses)} of {len(times)} cases are slower than {primary} by more than both {limit}"
+    table.caption, table.caption_justify = "\n".join([str(table.caption), count, *losses]), "left"
 
 
 def json_of(all_series: Sequence[Series], device_name: str) -> str:

@@ -33,6 +33,17 @@ class Workload:
     """Only the host's time to queue the work counts."""
 
 
+class Allowance(NamedTuple):
+    """How much longer than the baseline a case may take: the larger of the two."""
+
+    share: float
+    microseconds: float
+
+    def is_exceeded(self, ours: float, baseline: float) -> bool:
+        """Of times in microseconds."""
+        return ours - baseline > max(self.share * baseline, self.microseconds)
+
+
 class Suite(NamedTuple):
     """A family of cases: every shape in every type."""
 
@@ -51,6 +62,8 @@ class Suite(NamedTuple):
     workload: Callable[[Shape, torch.dtype, torch.device], Workload]
     is_pooled: bool = False
     """It is reported in one table with the rest of its family, whose baselines are the same."""
+    allowance: Allowance | None = None
+    """Its report lists the cases that exceed this."""
 
     def peak_bytes(self, shape: Shape, dtype: torch.dtype) -> int:
         """A round's inputs and results, and as much again as one of each for workspace."""
