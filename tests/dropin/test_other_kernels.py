@@ -16,10 +16,13 @@ CALLS = {
     "linalg_cholesky_ex": lambda a: torch.linalg.cholesky_ex(a).L,
     "linalg_solve_triangular": lambda a: torch.linalg.solve_triangular(a, a, upper=False),
     "cholesky_solve": lambda a: torch.cholesky_solve(a, a),
-    "cholesky_inverse": torch.cholesky_inverse,
+    "cholesky_inverse.out": torch.cholesky_inverse,
     "mm": lambda a: torch.mm(a, a),
     "bmm": lambda a: torch.bmm(a[None], a[None].as_subclass(type(a))),
     "addmm": lambda a: torch.addmm(a, a, a),
+    "baddbmm": lambda a: torch.baddbmm(a, a[None], a[None]),
+    "addmm_": lambda a: a.clone().addmm_(a, a),
+    "baddbmm_": lambda a: a[None].clone().baddbmm_(a[None].as_subclass(type(a)), a[None]),
 }
 
 
@@ -99,4 +102,12 @@ class TestAnotherKernel:
             with python_kernel(operator) as calls:
                 assert torch.equal(reach_backend(CALLS[operator], a), expected)
             assert torch.equal(reach_backend(CALLS[operator], a), expected)
+        assert calls == [operator]
+
+    def test_ours_stays_while_one_from_after_it_passes_calls_to_it(self, a, operator):
+        expected, handle = CALLS[operator](a), trilith.accelerate(matmul=True)
+        with python_kernel(operator) as calls:
+            handle.disable()
+            switch.restore_pytorch()
+            assert torch.equal(CALLS[operator](a), expected)
         assert calls == [operator]

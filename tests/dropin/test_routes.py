@@ -52,6 +52,10 @@ def calls_for(**to):
         "mm": ("mm", lambda **out: torch.mm(random(5, N), random(7, N).T, **out)),
         "bmm": ("bmm", lambda **out: torch.bmm(random(2, 5, N), random(N, 7).expand(2, N, 7), **out)),
         "addmm": ("addmm", lambda **out: torch.addmm(random(7), random(5, N), random(N, 7), alpha=-2, beta=0.5, **out)),
+        "baddbmm": (
+            "baddbmm",
+            lambda **out: torch.baddbmm(random(2, 7, 5).mT, random(2, 5, N), random(2, N, 7), alpha=0.3, beta=2, **out),
+        ),
     }
 
 
@@ -107,12 +111,50 @@ def test_an_output_may_be_the_input(both_ways, device):
     assert rerouted.total() == 5
 
 
+@pytest.mark.parametrize("shape", [(), (7,), (5, 1), (5, 7), (2, 1, 1), (1, 5, 7), (2, 5, 7)])
+def test_baddbmm_s_addend_broadcasts(both_ways, device, shape):
+    random = partial(torch.randn, device=device)
+    ours, stock, rerouted = both_ways(lambda: torch.baddbmm(random(shape), random(2, 5, N), random(2, N, 7)))
+    torch.testing.assert_close(ours, stock)
+    assert rerouted == {"torch.baddbmm": 1}
+
+
+@pytest.mark.parametrize("name", ["addmm", "baddbmm", "addmm_", "baddbmm_"])
+def test_each_call_has_its_own_factors_and_a_beta_of_zero_leaves_out_nan(both_ways, device, name):
+    factors = [(2.0, 3.0), (0.5, 4.0), (2.0, 0.0), (3.0, 0.0), (1, 0), (-1.0, 1.0), (1.0, -2.0), (2.0, 3.0)]
+
+    def program():
+        results, shape = [], (2, N, N) if "baddbmm" in name else (N, N)
+        for alpha, beta in factors:
+            c, a, b = (torch.randn(shape, device=device) for _ in range(3))
+            c[..., 0, 0] = torch.nan
+            results += getattr(c, name)(a, b, alpha=alpha, beta=beta), c
+        return results
+
+    ours, stock, rerouted = both_ways(program)
+    torch.testing.assert_close(ours, stock, equal_nan=True, rtol=1e-5, atol=1e-5)
+    assert rerouted.total() == len(factors)
+
+
+def test_an_update_in_place_has_pytorch_s_gradients(both_ways, device):
+    def program():
+        c, a, b = leaves = [torch.randn(2, N, N, device=device, requires_grad=True) for _ in range(3)]
+        total = (2 * c).baddbmm_(a, b, beta=0.5)
+        total[1].addmm_(a[0], b[1], alpha=3)
+        return torch.autograd.grad(total.square().mean(), leaves)
+
+    ours, stock, rerouted = both_ways(program)
+    torch.testing.assert_close(ours, stock)
+    assert rerouted["torch.Tensor.addmm_"] == rerouted["torch.Tensor.baddbmm_"] == 1
+
+
 PASSED_ON = {
     "complex": lambda a: torch.linalg.cholesky(a.cfloat()),
     "no matrices": lambda a: torch.linalg.cholesky_ex(a.expand(0, N, N)),
     "no right-hand sides": lambda a: torch.cholesky_solve(a[:, :0], a),
     "bfloat16": lambda a: a.bfloat16() @ a.bfloat16(),
     "alpha of zero": lambda a: torch.addmm(a, a, a, alpha=0),
+    "a beta that float32 rounds to zero": lambda a: torch.baddbmm(a, a[None], a[None], beta=1e-60),
     "sparse": lambda a: torch.mm(a.to_sparse(), a),
 }
 
@@ -158,6 +200,15 @@ REFUSED = {
     "bmm of batches that differ": lambda a: torch.bmm(a[None], a.expand(2, N, N)),
     "an addend of another type": lambda a: torch.addmm(a.double(), a, a),
     "an addend of another shape": lambda a: torch.addmm(a[1:], a, a),
+    "baddbmm of four dimensions": lambda a: torch.baddbmm(a, a[None], a[None, None]),
+    "baddbmm of batches that differ": lambda a: torch.baddbmm(a, a[None], a.expand(2, N, N)),
+    "an addend with a larger batch": lambda a: torch.baddbmm(a.expand(2, N, N), a[None], a[None], beta=0),
+    "baddbmm of types that differ": lambda a: torch.baddbmm(a, a[None], a[None].double()),
+    "a complex alpha": lambda a: torch.baddbmm(a, a[None], a[None], alpha=1j),
+    "an alpha beyond float32": lambda a: torch.baddbmm(a, a[None], a[None], alpha=1e60),
+    "an update of too small a tensor": lambda a: a[:1].clone().addmm_(a, a),
+    "an update of too small a batch": lambda a: a.clone().baddbmm_(a[None], a[None]),
+    "an inverse into integers": lambda a: torch.cholesky_inverse(a, out=a.new_empty(0, dtype=torch.int32)),
     "out= with a gradient": lambda a: torch.cholesky_inverse(a.clone().requires_grad_(), out=a),
 }
 

@@ -8,7 +8,6 @@ from support.dropin import rerouted_calls
 
 import trilith
 from trilith._dropin import rules
-from trilith._dropin.switch import restore_pytorch
 from trilith._jit import launcher
 
 
@@ -39,14 +38,6 @@ def test_an_inner_block_leaves_the_outer_one_as_it_was(device, any_size_pays):
     assert not is_rerouted(torch.linalg.cholesky, device)
 
 
-def test_restoring_leaves_the_dispatcher_as_it_was(device):
-    before = torch._C._dispatch_dump("aten::mm")
-    with trilith.accelerate(matmul=True):
-        assert torch._C._dispatch_dump("aten::mm") != before
-    restore_pytorch()
-    assert torch._C._dispatch_dump("aten::mm") == before
-
-
 def test_matmul_must_be_a_flag():
     with pytest.raises(trilith.ArgumentError, match="matmul is 'no'"):
         trilith.accelerate(matmul="no")
@@ -72,6 +63,33 @@ def test_a_gpu_that_is_too_old_is_left_to_pytorch(device, any_size_pays, monkeyp
     with trilith.accelerate() as handle:
         assert not is_rerouted(torch.linalg.cholesky, device)
     assert handle.report()["torch.linalg.cholesky_ex"].declined == {"GPU": 1}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "float32_order", "float64_order", "takes_products"),
+    [
+        ("sm_80", 8192, 1024, True),
+        ("sm_89", 1024, 128, False),
+        ("sm_103", 8192, 128, True),
+        ("sm_120", 1024, 128, False),
+    ],
+)
+def test_an_unmeasured_gpu_gets_only_what_clearly_wins(
+    emulator, monkeypatch, architecture, float32_order, float64_order, takes_products
+):
+    def matrices(*shape, dtype=torch.float32):
+        return torch.empty((), dtype=dtype).expand(shape)
+
+    monkeypatch.setattr(emulator, "_acting_as", trilith.device_info(architecture))
+    for dtype, largest in ((torch.float32, float32_order), (torch.float64, float64_order)):
+        for n in (8, 128, 129, 1024, 1025, 8192):
+            expected = None if n <= largest else "unmeasured GPU"
+            assert rules.objection_to_matrices(matrices(50, n, n, dtype=dtype)) == expected
+    small, wide = matrices(64, 64, dtype=torch.float64), matrices(64, 1 << 20, dtype=torch.float64)
+    assert rules.objection_to_cholesky_solve(wide, small) == "unmeasured GPU"
+    large, middle = matrices(4096, 4096), matrices(64, 512, 512)
+    assert rules.objection_to_product(large, large) == (None if takes_products else "unmeasured GPU")
+    assert rules.objection_to_product(middle, middle) == "unmeasured GPU"
 
 
 def fail_launches_with(error, monkeypatch):
@@ -122,6 +140,15 @@ def test_a_report_counts_only_its_own_operators_while_its_handle_is_on(device):
     torch.linalg.cholesky(a)
     assert inner.report() == {"torch.linalg.cholesky_ex": (2, {"type": 1})}
     assert outer.report() == {"torch.linalg.cholesky_ex": (4, {"type": 1}), "torch.mm": (0, {"size": 2, "type": 1})}
+
+
+def test_a_declined_call_is_counted_once_in_either_form(device):
+    a = torch.eye(3, dtype=torch.complex64, device=device)
+    with trilith.accelerate() as handle:
+        for out in (None, torch.empty_like(a)):
+            torch.linalg.cholesky(a, out=out), torch.linalg.solve_triangular(a, a, upper=False, out=out)
+            torch.cholesky_solve(a, a, out=out), torch.cholesky_inverse(a, out=out)
+    assert list(handle.report().values()) == 4 * [(0, {"type": 2})]
 
 
 @pytest.mark.filterwarnings("ignore:Trilith leaves")

@@ -13,7 +13,7 @@ def dropin_device(request, monkeypatch):
     if request.param == "emulator":
         request.getfixturevalue("emulator")
         monkeypatch.setattr(overrides, "DISPATCH_KEY", "CPU")
-    monkeypatch.setattr(rules, "_GPUS_FOR_PRODUCTS", [launcher.current.describe(0).capability])
+    monkeypatch.setattr(rules, "_MEASURED_GPU", launcher.current.describe(0).capability)
     forget_overrides()
     yield torch.device("cuda" if request.param == "gpu" else "cpu")
     forget_overrides()
@@ -24,9 +24,6 @@ def rerouted_calls():
 
 
 def forget_overrides():
-    for handle in list(switch._enabled):
-        handle.disable()
-    switch.restore_pytorch()
     for override in switch.OVERRIDES:
         override.__init__(override.route)
 

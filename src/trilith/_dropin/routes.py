@@ -5,6 +5,7 @@ is declined: with None, or with the `ArgumentError` that our functions raise bef
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,19 +13,25 @@ from torch import Tensor
 
 from trilith import linalg
 from trilith._dropin import rules
+from trilith._tensor.checks import as_scalar, as_term, product_shape
 from trilith._tensor.layouts import same_view
+from trilith._tensor.outputs import as_output
+from trilith._torch.call_cache import cached
 from trilith._torch.internals import check_linalg_errors
-from trilith.blas._matmul import linear, matmul
+from trilith._torch.operation import check_apart
+from trilith.blas._arguments import Update, as_pair
+from trilith.blas._matmul import matmul
 
-_LARGEST_FACTOR = torch.finfo(torch.float32).max
+_FLOAT32 = torch.finfo(torch.float32)
 
 
 class Route(NamedTuple):
-    """One of PyTorch's operators, with its `out=` form."""
+    """One of PyTorch's operators."""
 
     name: str
     """As programs call it."""
-    overloads: tuple[str, str]
+    overloads: tuple[str, ...]
+    """Where one form's kernel calls the other form, only that other: a declined call would be seen twice."""
     rule: Callable[..., str | None]
     """Takes the positional arguments."""
     run: Callable[..., Any]
@@ -46,13 +53,10 @@ def _solve_triangular(a: Tensor, b: Tensor, *, out: Tensor | None = None, **opti
     return _into(out, linalg.solve_triangular, a, b, **options)
 
 
-def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False, *, out: Tensor | None = None) -> Tensor | None:
-    if out is not None and out.numel() == 0:
-        return None  # PyTorch makes this one row-major, and fills it by the form without `out`
-    return _into(out, linalg.cholesky_solve, b, factor, upper=upper)
-
-
-def _cholesky_inverse(factor: Tensor, upper: bool = False, *, out: Tensor | None = None) -> Tensor | None:
+def _cholesky_inverse(factor: Tensor, upper: bool = False, *, out: Tensor) -> Tensor | None:
+    if out.untyped_storage().nbytes() == 0 == out.numel() and out.dtype is factor.dtype and out.device == factor.device:
+        inverse = linalg.cholesky_inverse(factor, upper)  # a call that resizes its output is never cached
+        return out.set_(inverse.untyped_storage(), inverse.storage_offset(), inverse.shape, inverse.stride())
     return _into(out, linalg.cholesky_inverse, factor, upper=upper)
 
 
@@ -61,16 +65,33 @@ def _mm(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor | None:
 
 
 def _bmm(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor | None:
-    return matmul(a, b, out=out) if a.ndim == b.ndim == 3 and len(a) == len(b) else None
+    return matmul(a, b, out=out) if a.ndim == b.ndim == 3 and a.shape[0] == b.shape[0] else None
 
 
-def _addmm(
-    addend: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1, out: Tensor | None = None
+@cached
+def _add_product(
+    ndim: int, addend: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1, out: Tensor | None = None
 ) -> Tensor | None:
-    are_ordinary = all(type(factor) in (int, float) and abs(factor) <= _LARGEST_FACTOR for factor in (alpha, beta))
-    if not (are_ordinary and alpha != 0 and a.ndim == b.ndim == 2 and addend.dtype is a.dtype):
+    """`addmm` with two dimensions, and `baddbmm` with three. Only the addend broadcasts."""
+    are_ordinary = _is_ordinary(alpha) and (_is_ordinary(beta) or (type(beta) in (int, float) and beta == 0))
+    if not (are_ordinary and a.ndim == b.ndim == ndim and a.shape[:-2] == b.shape[:-2] and addend.dtype is a.dtype):
         return None
-    return linear(a, b.mT, residual=addend, beta=beta, x_scale=alpha, out=out)
+    a, b = as_pair(a, b)
+    shape, device = product_shape(a.shape, b.shape, "a @ b"), a.device
+    term = as_term("input", addend, shape, device)
+    output = None if out is None else as_output("out", out, shape, a.dtype, device)
+    if output:
+        check_apart([output], {"a": a, "b": b}, may_replace={"input": term})
+    factors = as_scalar("alpha", alpha, device), as_scalar("beta", beta, device)
+    return Update(output, a.dtype, "full", *factors, term).run(a, b)
+
+
+def _add_product_in_place(ndim: int, addend: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor | None:
+    return _add_product(ndim, addend, a, b, **factors, out=addend)
+
+
+def _is_ordinary(factor: Any) -> bool:
+    return type(factor) in (int, float) and bool(_FLOAT32.tiny <= abs(factor) <= _FLOAT32.max)
 
 
 def _into(out: Tensor | None, solve: Callable[..., Tensor], *inputs: Tensor, **options: bool) -> Tensor | None:
@@ -81,19 +102,22 @@ def _into(out: Tensor | None, solve: Callable[..., Tensor], *inputs: Tensor, **o
     return out.copy_(result) if out.shape == result.shape else None
 
 
-def _route(name: str, rule: Callable[..., str | None], run: Callable[..., Any], out_form: str = "out") -> Route:
-    operator = name.replace(".", "_")
-    return Route(f"torch.{name}", (operator, f"{operator}.{out_form}"), rule, run)
+def _route(name: str, rule: Callable[..., str | None], run: Callable[..., Any], *forms: str) -> Route:
+    operator = name.removeprefix("Tensor.").replace(".", "_")
+    return Route(f"torch.{name}", tuple(operator + form for form in forms or ("", ".out")), rule, run)
 
 
 LINALG_ROUTES = (
-    _route("linalg.cholesky_ex", rules.objection_to_matrices, _cholesky_ex, out_form="L"),  # `cholesky` calls it
+    _route("linalg.cholesky_ex", rules.objection_to_matrices, _cholesky_ex, "", ".L"),  # `cholesky` calls it
     _route("linalg.solve_triangular", rules.objection_to_triangular_solve, _solve_triangular),
-    _route("cholesky_solve", rules.objection_to_cholesky_solve, _cholesky_solve),
-    _route("cholesky_inverse", rules.objection_to_matrices, _cholesky_inverse),
+    _route("cholesky_solve", rules.objection_to_cholesky_solve, linalg.cholesky_solve, ""),
+    _route("cholesky_inverse", rules.objection_to_matrices, _cholesky_inverse, ".out"),
 )
 PRODUCT_ROUTES = (
     _route("mm", rules.objection_to_product, _mm),
     _route("bmm", rules.objection_to_product, _bmm),
-    _route("addmm", rules.objection_to_addmm, _addmm),
+    _route("addmm", rules.objection_to_addmm, partial(_add_product, 2)),
+    _route("baddbmm", rules.objection_to_addmm, partial(_add_product, 3)),
+    _route("Tensor.addmm_", rules.objection_to_addmm, partial(_add_product_in_place, 2), ""),
+    _route("Tensor.baddbmm_", rules.objection_to_addmm, partial(_add_product_in_place, 3), ""),
 )

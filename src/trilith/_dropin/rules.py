@@ -3,6 +3,7 @@
 A rule gets the call's own arguments, which may be ones that PyTorch will refuse. It gives its objection, or None.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -16,22 +17,35 @@ _TYPES = (torch.float32, torch.float64)
 # Only a large and fat product earns back its packing, and the way through Python.
 _MIN_PRODUCT_SIDE = 512
 _MIN_PRODUCT_TERMS = 1 << 31
-# A100, H100, B200 and B300. Elsewhere three FP16 products need not be quicker than one in FP32.
-_GPUS_FOR_PRODUCTS = ((8, 0), (9, 0), (10, 0), (10, 3))
+
+# Any other GPU gets only what its data sheet leaves in no doubt.
+_MEASURED_GPU = (9, 0)
+# A100, B200 and B300. Elsewhere three FP16 products need not be quicker than one in FP32.
+_GPUS_WITH_FAST_FP16 = ((8, 0), (10, 0), (10, 3))
+_GPUS_WITH_FAST_FP64 = ((8, 0), (10, 0))
+# Up to these terms for each matrix, PyTorch's factorisations and solves wait for latency, and not for arithmetic.
+_MAX_LATENCY_BOUND_TERMS = 1024**3
+_MAX_LATENCY_BOUND_TERMS_IN_SLOW_FP64 = 128**3
+_MIN_UNMEASURED_PRODUCT_SIDE = 1024
+_MIN_UNMEASURED_PRODUCT_TERMS = 2048**3
 
 
 def objection_to_matrices(a: Tensor, *_upper: Any) -> str | None:
     """For `linalg.cholesky_ex` and `cholesky_inverse`."""
-    if a.dtype not in _TYPES:
-        return "type"
-    if a.numel() == 0:
-        return "size"
-    return None if _capability(a) >= OLDEST_CAPABILITY else "GPU"
+    return objection_to_triangular_solve(a, a)
 
 
 def objection_to_triangular_solve(a: Tensor, b: Tensor) -> str | None:
     """For `linalg.solve_triangular`, on either side."""
-    return objection_to_matrices(a) or (None if b.numel() else "size")
+    if a.dtype not in _TYPES:
+        return "type"
+    if a.numel() == 0 or b.numel() == 0:
+        return "size"
+    if (capability := _capability(a)) == _MEASURED_GPU:
+        return None
+    if capability < OLDEST_CAPABILITY:
+        return "GPU"
+    return None if _solve_wins_unmeasured(a, b, capability) else "unmeasured GPU"
 
 
 def objection_to_cholesky_solve(b: Tensor, factor: Tensor, *_upper: Any) -> str | None:
@@ -52,12 +66,33 @@ def objection_to_product(a: Tensor, b: Tensor) -> str | None:
         return "size"
     if torch.backends.cuda.matmul.fp32_precision not in ("none", "ieee"):  # `allow_tf32` can raise when it is read
         return "TF32"
-    return None if _capability(a) in _GPUS_FOR_PRODUCTS else "GPU"
+    if (capability := _capability(a)) == _MEASURED_GPU:
+        return None
+    if capability < OLDEST_CAPABILITY:
+        return "GPU"
+    return None if _product_wins_unmeasured(a, b, capability) else "unmeasured GPU"
 
 
 def objection_to_addmm(_addend: Tensor, a: Tensor, b: Tensor) -> str | None:
-    """For `addmm`."""
+    """For `addmm` and `baddbmm`."""
     return objection_to_product(a, b)
+
+
+def _solve_wins_unmeasured(a: Tensor, b: Tensor, capability: tuple[int, int]) -> bool:
+    """Large FP64 ones never do: even on the measured GPU they gain little."""
+    terms = math.prod(a.shape[-1:]) * max(math.prod(a.shape[-2:]), math.prod(b.shape[-2:]))
+    if a.dtype is torch.float32:
+        return capability in _GPUS_WITH_FAST_FP16 or terms <= _MAX_LATENCY_BOUND_TERMS
+    is_fast = capability in _GPUS_WITH_FAST_FP64
+    return terms <= (_MAX_LATENCY_BOUND_TERMS if is_fast else _MAX_LATENCY_BOUND_TERMS_IN_SLOW_FP64)
+
+
+def _product_wins_unmeasured(a: Tensor, b: Tensor, capability: tuple[int, int]) -> bool:
+    return (
+        capability in _GPUS_WITH_FAST_FP16
+        and min(*a.shape[-2:], b.shape[-1]) >= _MIN_UNMEASURED_PRODUCT_SIDE
+        and a.numel() * b.shape[-1] >= _MIN_UNMEASURED_PRODUCT_TERMS
+    )
 
 
 def _capability(tensor: Tensor) -> tuple[int, int]:

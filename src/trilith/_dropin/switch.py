@@ -10,7 +10,6 @@ from trilith._tensor.checks import check_flag
 
 OVERRIDES = tuple(map(Override, (*LINALG_ROUTES, *PRODUCT_ROUTES)))
 
-_enabled: set["Acceleration"] = set()
 _switching = threading.Lock()
 
 
@@ -26,40 +25,47 @@ class Acceleration:
     """What `accelerate` returns. An operator is rerouted, in every thread, while any handle that covers it is on."""
 
     def __init__(self, *, matmul: bool) -> None:
-        routes = LINALG_ROUTES + PRODUCT_ROUTES if matmul else LINALG_ROUTES
-        # While it is off these are its own counts. While it is on, they are its own less the override's.
-        self._counts: dict[Override, Counter[str | None]] = {x: Counter() for x in OVERRIDES if x.route in routes}
+        overrides = OVERRIDES if matmul else OVERRIDES[: len(LINALG_ROUTES)]
+        self._counts: dict[Override, dict[str | None, int]] = {override: {} for override in overrides}
+        self._last_seen: dict[Override, dict[str | None, int]] = {}
+        """While it is on: each override's outcomes when this handle last counted them."""
 
     def report(self) -> dict[str, CallCounts]:
         """For each operator that it covers, and that any thread has called while it was on: the calls' outcomes."""
         report = {}
         with _switching:
-            for override, own in self._counts.items():
-                counts = own + override.outcomes.copy() if self in _enabled else +own
+            self._count_new_calls()
+            for override, counts in self._counts.items():
                 if counts:
-                    declined = {reason: count for reason, count in counts.most_common() if reason}
-                    report[override.route.name] = CallCounts(counts[None], declined)
+                    declined = {reason: count for reason, count in Counter(counts).most_common() if reason}
+                    report[override.route.name] = CallCounts(counts.get(None, 0), declined)
         return report
 
     def disable(self) -> None:
         """Turn this handle off. Doing so again does nothing."""
-        self._switch(False)
+        with _switching:
+            self._count_new_calls()
+            while self._last_seen:
+                self._last_seen.popitem()[0].release()
 
     def __enter__(self) -> Self:
-        self._switch(True)
+        with _switching:
+            for override in self._counts:
+                if override not in self._last_seen:
+                    outcomes = dict(override.outcomes)
+                    override.acquire()
+                    self._last_seen[override] = outcomes
         return self
 
     def __exit__(self, *_exception: object) -> None:
         self.disable()
 
-    def _switch(self, on: bool) -> None:
-        with _switching:
-            if on != (self in _enabled):
-                for override, own in self._counts.items():
-                    (own.subtract if on else own.update)(override.outcomes.copy())  # other threads may add keys
-            (_enabled.add if on else _enabled.discard)(self)
-            for override in OVERRIDES:
-                override.switch(any(override in handle._counts for handle in _enabled))
+    def _count_new_calls(self) -> None:
+        for override, seen in self._last_seen.items():
+            counts = self._counts[override]
+            for outcome, total in dict(override.outcomes).items():  # a copy, since other threads may add to it
+                if new := total - seen.get(outcome, 0):
+                    counts[outcome], seen[outcome] = counts.get(outcome, 0) + new, total
 
 
 def accelerate(*, matmul: bool = False) -> Acceleration:
@@ -69,7 +75,7 @@ def accelerate(*, matmul: bool = False) -> Acceleration:
     up, still goes to PyTorch's own kernel.
 
     Args:
-        matmul: Also reroute large float32 `mm`, `bmm` and `addmm`, unless TF32 is allowed.
+        matmul: Also reroute large float32 `mm`, `bmm`, `addmm` and `baddbmm`, unless TF32 is allowed.
 
     Returns:
         A handle, which need not be kept. Its `disable()` ends the rerouting, and so does the end of a `with` block.
@@ -79,7 +85,7 @@ def accelerate(*, matmul: bool = False) -> Acceleration:
 
 
 def restore_pytorch() -> None:
-    """Take the overrides that are off out of the dispatcher, so that PyTorch can be timed as it comes."""
+    """Have idle overrides leave now, so that PyTorch can be timed as it comes. No other thread may be calling it."""
     with _switching:
         for override in OVERRIDES:
-            override.remove_if_off()
+            override.leave_if_idle()

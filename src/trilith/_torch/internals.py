@@ -71,6 +71,9 @@ FORWARD_MODE: dict[str, int] = _private(
 ) or {LEVEL: 0}
 """`FORWARD_MODE[LEVEL]` is negative outside forward mode. A function to read it would take twice as long."""
 
+running_backward_pass: Callable[[], int] = _private("torch._C:_current_graph_task_id") or (lambda: 0)
+"""The number of the one that this thread is working for, or -1."""
+
 # The short ways to memory, streams and grad mode.
 
 # What `torch.compile`'s own code allocates with. It skips the dispatcher, and so takes half the time.
