@@ -145,6 +145,10 @@ def test_in_doubt_a_call_is_watched_and_a_tensor_is_not_plain(bare):
     assert not bare.has_storage(torch.ones(1))
 
 
+def test_the_public_way_to_the_precision_agrees_with_the_private_one(bare, tf32_allowed):
+    assert bare.precision_of_products() == internals.precision_of_products() == "tf32"
+
+
 def test_the_end_of_torchscript_slows_no_call(monkeypatch):
     monkeypatch.setattr(torch, "jit", SimpleNamespace())
     assert not load_module(mock.Mock(side_effect=ImportError)).is_tracing()

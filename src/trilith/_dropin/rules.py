@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trilith._jit import launcher
 from trilith._kernels.launches import OLDEST_CAPABILITY
+from trilith._torch.internals import precision_of_products
 
 _TYPES = (torch.float32, torch.float64)
 
@@ -58,13 +59,14 @@ def objection_to_product(a: Tensor, b: Tensor) -> str | None:
     if a.dtype is not torch.float32:
         return "type"
     if (
-        a.numel() < _MIN_PRODUCT_SIDE**2
-        or min(a.ndim, b.ndim) < 2
-        or min(*a.shape[-2:], b.shape[-1]) < _MIN_PRODUCT_SIDE
-        or a.numel() * b.shape[-1] < _MIN_PRODUCT_TERMS
+        (entries := a.numel()) < _MIN_PRODUCT_SIDE * _MIN_PRODUCT_SIDE
+        or len(right := b.shape) < 2
+        or entries * right[-1] < _MIN_PRODUCT_TERMS
+        or len(left := a.shape) < 2
+        or min(left[-2], left[-1], right[-1]) < _MIN_PRODUCT_SIDE
     ):
         return "size"
-    if torch.backends.cuda.matmul.fp32_precision not in ("none", "ieee"):  # `allow_tf32` can raise when it is read
+    if precision_of_products() not in ("none", "ieee"):
         return "TF32"
     if (capability := _capability(a)) == _MEASURED_GPU:
         return None

@@ -74,7 +74,7 @@ FORWARD_MODE: dict[str, int] = _private(
 running_backward_pass: Callable[[], int] = _private("torch._C:_current_graph_task_id") or (lambda: 0)
 """The number of the one that this thread is working for, or -1."""
 
-# The short ways to memory, streams and grad mode.
+# The short ways to memory, streams and modes.
 
 # What `torch.compile`'s own code allocates with. It skips the dispatcher, and so takes half the time.
 empty_on_current_gpu: Callable[..., Tensor] = _private("torch._C._dynamo.guards:_empty_strided_cuda") or (
@@ -85,6 +85,10 @@ current_raw_stream: Callable[[int], int] = _private("torch._C:_cuda_getCurrentRa
     lambda device: torch.cuda.current_stream(device).cuda_stream
 )
 set_grad_enabled: Callable[[bool], object] = _private("torch._C:_set_grad_enabled") or torch.set_grad_enabled
+# Not `allow_tf32`, which can raise when it is read.
+precision_of_products: Callable[[], str] = _private(
+    "torch._C:_get_fp32_precision_getter", use=lambda read: partial(read, "cuda", "matmul")
+) or (lambda: torch.backends.cuda.matmul.fp32_precision)
 
 guard_for: Callable[..., Callable[..., bool]] | Missing = _private(
     "torch._C._dynamo.guards:TensorGuards",
