@@ -126,7 +126,7 @@ def test_thin_products_are_of_vectors_and_of_a_matrix_with_itself(command):
 def test_the_sweep_has_a_table_for_each_type_and_reaches_every_operator(
     command, dropin_device, any_size_pays, monkeypatch
 ):
-    monkeypatch.setattr(timing, "_MAX_INPUTS", 1)
+    monkeypatch.setattr(timing, "_MAX_CALLS", 1)
     monkeypatch.setattr(timing, "_MAX_ROUNDS", 3)
     run = command(f"bench sweep --shape 3x4x2 --shape 3x4x5x3 --shape 2x3x4x5x4 --device {dropin_device} --json -")
     single, double = json.loads(run.output)["series"]

@@ -12,14 +12,15 @@ from trilith._bench.accuracy import relative_error
 from trilith._bench.apps import STOCK, unchanged
 from trilith._bench.cholesky import damped_gram
 from trilith._bench.suite import Allowance, Shape, Suite, Workload
-from trilith._bench.timing import rotation_of
+from trilith._bench.timing import rotation_of, round_lasting
 
 _ALLOWANCE = Allowance(share=0.05, microseconds=8)
 _PRODUCT_CASES, _LINALG_CASES = 18, 9
 _MAX_SIDE, _MAX_BATCH = 4096, 100_000
 # These keep a call to a few milliseconds.
 _MAX_ENTRIES, _MAX_TERMS = 1 << 25, 1 << 36
-_ROUND_SIZE = 16
+_EVEN_SIDE = 16
+_SECONDS_A_ROUND = 4e-3
 
 _Operands = Callable[..., Sequence[Tensor]]
 """From a batch, the sides, a type and a device to row-major tensors."""
@@ -30,14 +31,14 @@ def _log_uniform(draw: random.Random, least: float, most: float) -> float:
 
 
 def _shapes(name: str, count: int, sides: int, is_batched: bool) -> tuple[Shape, ...]:
-    """Their scales rise from small to large. Two in three are about square, and one in three has round sides."""
+    """Their scales rise. Two in three are about square, and one in three has sides that are multiples of 16."""
     draw, shapes = random.Random(name), []
     for case in range(count):
         scale = math.pow(_MAX_SIDE, (case + draw.random()) / count)
         others = (scale / 2, min(2 * scale, _MAX_SIDE)) if case % 3 else (1, _MAX_SIDE)
         sizes = [math.ceil(size) for size in (scale, *(_log_uniform(draw, *others) for _ in range(sides - 1)))]
         if draw.random() < 1 / 3:
-            sizes = [size - size % _ROUND_SIZE or size for size in sizes]
+            sizes = [size - size % _EVEN_SIDE or size for size in sizes]
         factors = (*[sizes[0]] * (3 - sides), *sizes)
         terms = math.prod(factors)
         most = max(1, min(_MAX_BATCH, _MAX_TERMS // terms, _MAX_ENTRIES * min(factors) // terms))
@@ -74,6 +75,7 @@ def _workload(
     ]
     exact = call(*(x.double() for x in given))
     inputs = rotation_of(lambda: [x.clone() for x in given], sum(x.nbytes for x in given) + exact.nbytes)
+    inputs = round_lasting(_SECONDS_A_ROUND, lambda each: call(*each), inputs, device)
     return unchanged(lambda each: call(*each), inputs=inputs, error=lambda _, result: relative_error(result, exact))
 
 

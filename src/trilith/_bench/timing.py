@@ -1,5 +1,6 @@
 """Times of calls as a user makes them: eagerly, allocation and the host's work included, or in a CUDA graph."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from trilith._jit.device import MIB, device_info
 _ROTATED_BYTES = 256 * MIB
 _MAX_INPUTS = 16
 _MAX_REPEATS = 4
+_TRIAL_CALLS, _MAX_CALLS = 3, 128
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 15
 _SECONDS_FOR_ROUNDS = 0.5
 
@@ -31,6 +33,18 @@ def rotation_of(make: Callable[[], Any], bytes_each: int) -> list[Any]:
     """A round's inputs. A few large ones come again in turn, so that the round's first moments weigh little."""
     distinct = [make() for _ in range(inputs_to_rotate(bytes_each))]
     return distinct * min(_MAX_REPEATS, max(1, _MAX_INPUTS // len(distinct)))
+
+
+def round_lasting(seconds: float, call: Callable[[Any], Any], inputs: Sequence[Any], device: torch.device) -> list[Any]:
+    """The inputs in turn, for about that long. A round's first call is slow, and a short round would show mostly it."""
+
+    def trial() -> None:
+        _each(call, [inputs[0]] * _TRIAL_CALLS)
+        wait_for(device)
+
+    trial()  # fills the allocator's cache
+    count = min(_MAX_CALLS, math.ceil(seconds * _TRIAL_CALLS / _host_seconds(trial, device)))
+    return [inputs[place % len(inputs)] for place in range(count)]
 
 
 def median_seconds(
