@@ -109,6 +109,7 @@ def always_packs(monkeypatch):
     """Sends FP32 products of any size through FP16 planes."""
     for limit in ("PRODUCTS", "REUSE", "DEPTH"):
         monkeypatch.setattr(plan, f"_MIN_{limit}_TO_PACK", 0)
+    monkeypatch.setattr(plan, "_packed_microseconds", lambda *_: 0)
     forget_plans()
     yield
     forget_plans()

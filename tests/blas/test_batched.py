@@ -3,7 +3,6 @@ import torch
 from support.products import assert_rounded_once, random, type_name
 
 from trilith import blas
-from trilith._jit.triton_kernel import TritonLaunch
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.half], ids=type_name)
@@ -27,7 +26,7 @@ def test_unaligned_blocks_of_one_matrix_and_mixed_strides(any_device):
 def test_more_matrices_than_one_table_holds_take_one_product_kernel(emulator):
     a = list(torch.arange(170.0).view(-1, 1, 1))[::-1]
     assert torch.equal(torch.stack(blas.gemm_batched(a, a)), torch.stack(a) ** 2)
-    assert [isinstance(launch, TritonLaunch) for launch in emulator.launches] == [False, False, True]
+    assert [launch.kernel.entry.startswith("gemm") for launch in emulator.launches] == [False, False, True]
 
 
 def test_no_matrices():

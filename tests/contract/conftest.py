@@ -8,11 +8,14 @@ import os
 from unittest import mock
 
 import pytest
+from contract import operands
 from contract.draws import Draw
-from support.plans import forget_plans
+from support.plans import forget_plans, prefer
 
 from trilith._jit import launcher
 from trilith._ops.gemm import plan as product_plan
+from trilith._ops.gemm import strided_plan
+from trilith._ops.gemm.product import GemmKernel
 from trilith._ops.trsm import plan as solve_plan
 
 SEEDS = range(*map(int, os.environ.get("TRILITH_SEEDS", "3").split(":")))
@@ -60,12 +63,18 @@ def search(request, any_device, seed):
     return run
 
 
-@pytest.fixture(params=["planned", "packed", "split", "packed-split"])
+@pytest.fixture(params=["planned", "thin", "packed", "bf16x3", "split", "packed-split", "bf16x3-split"])
 def product_way(request, monkeypatch):
+    if request.param == "thin":
+        monkeypatch.setattr(operands, "SMALL_FORMS", operands.THIN_FORMS)
+        monkeypatch.setattr(operands, "LARGE_FORMS", operands.THIN_FORMS)
     if "packed" in request.param:
         request.getfixturevalue("always_packs")
+    if "bf16x3" in request.param:
+        prefer(monkeypatch, GemmKernel.BF16X3)
     if "split" in request.param:
         monkeypatch.setattr(product_plan, "_splits", lambda *_: [3])
+        monkeypatch.setattr(strided_plan, "splits", lambda *_: [3])
     forget_plans()
     yield request.param
     forget_plans()

@@ -31,6 +31,12 @@ LARGE_FORMS = [
     Form((3,), 640, 768, 1040, "rows", "rows"),
     Form((2,), 129, 15, 4099, "strided", "columns"),
 ]
+THIN_FORMS = [
+    Form((300,), 7, 5, 6, "rows", "columns"),
+    Form((40,), 16, 16, 16, "columns", "strided"),
+    Form((2,), 67, 1, 301, "rows", "rows"),
+    Form((), 1, 3, 9001, "strided", "columns"),
+]
 
 
 def form(draw):

@@ -4,9 +4,11 @@ import pytest
 import torch
 from contract.draws import Draw
 from support.bounds import EPS
+from support.plans import forget_plans, prefer
 from support.products import relative_error
 
 import trilith
+from trilith._ops.gemm.product import GemmKernel
 
 pytestmark = pytest.mark.gpu
 
@@ -31,9 +33,15 @@ def draw(seed):
 
 
 @pytest.mark.parametrize("device", ["gpu", "gpu-as-sm86"], indirect=True)
-@pytest.mark.parametrize("depth", [256, 2048, 16384])
+@pytest.mark.parametrize("depth", [64, 256, 2048, 16384])
 @pytest.mark.parametrize("kind", ONE_SIGN)
-def test_sums_of_one_sign_have_no_bias(device, draw, kind, depth):
+@pytest.mark.parametrize("way", ["packed", "bf16x3"])
+def test_sums_of_one_sign_have_no_bias(request, monkeypatch, device, draw, kind, depth, way):
+    if way == "packed":
+        request.getfixturevalue("always_packs")
+    else:
+        prefer(monkeypatch, GemmKernel.BF16X3)
+        request.addfinalizer(forget_plans)
     a, b = ONE_SIGN[kind](draw, 2048, depth).float(), ONE_SIGN[kind](draw, depth, 2048).float()
     for signed in (a, -a):
         exact = signed.double() @ b.double()

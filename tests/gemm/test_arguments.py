@@ -41,7 +41,7 @@ REFUSALS = [
     (lambda: matmul(X, W.mT, plan=plan(torch.half)), "plan is for torch.float16"),
     (lambda: matmul(X, W.mT, plan=plan(precision="fast")), "plan is for torch.float32, 'fast'"),
     (lambda: matmul(X, W.mT, plan=plan(device="sm_80")), "plan is for sm_80, but H100 is sm_90"),
-    (lambda: matmul(ones(2000, 1), ones(1, 2000), plan=plan()), "needs a plan without"),
+    (lambda: matmul(ones(2000, 64), ones(64, 2000), plan=plan()), "needs a plan without"),
     (lambda: matmul(ones(4, 3, requires_grad=True), W.mT, out_dtype=torch.float8_e5m2), "this function has none"),
     (lambda: linear(X, W.mT), r"weight has shape \(3, 6\), but x needs \(N, 3\)"),
     (lambda: linear(X, W, ones(4)), r"bias has shape \(4,\), but must broadcast to \(6,\)"),

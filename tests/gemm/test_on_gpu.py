@@ -43,6 +43,14 @@ def test_more_elements_than_32_bits_can_count():
     assert torch.equal(blas.geam(product, product.mT, out=product.clone())[-1], 2 * product[-1])
 
 
+def test_a_dot_product_and_a_batch_of_more_elements_than_32_bits_can_count():
+    x = torch.zeros(5 << 30, dtype=torch.half, device="cuda")
+    x[:: 1 << 28], x[-1] = 1, 3
+    assert trilith.matmul(x, x) == 29
+    tiny = x.view(-1, 8, 8)
+    assert torch.equal(trilith.matmul(tiny, tiny)[-1], tiny[-1] @ tiny[-1])
+
+
 def test_a_batch_past_a_grid_s_limit_and_a_broadcast_operand_that_is_not_copied():
     a, b = torch.randn(600, 600, device="cuda"), torch.randn(70_000, 600, 1, device="cuda")
     before = torch.cuda.memory_allocated()
@@ -65,7 +73,7 @@ def test_each_product_of_a_chain_waits_for_the_last():
 
     starts = [
         torch.randint(99, (m, 2048), device="cuda").to(dtype)
-        for m in (10, 1024)
+        for m in (1, 10, 400, 1024)
         for dtype in (torch.half, torch.float32)
     ]
     torch.cuda.synchronize()
@@ -73,8 +81,9 @@ def test_each_product_of_a_chain_waits_for_the_last():
         assert all(pool.map(chain, starts))
 
 
-def test_a_captured_graph_reads_new_data_and_new_scalars():
-    a, b, c = torch.randn(3, 1024, 1024, device="cuda")
+@pytest.mark.parametrize("n", [768, 1280])
+def test_a_captured_graph_reads_new_data_and_new_scalars(n):
+    a, b, c = torch.randn(3, n, n, device="cuda")
     alpha, beta, graph = a.new_ones(()), a.new_ones(()), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         blas.gemm(a, b, c, alpha=alpha, beta=beta)
@@ -89,7 +98,8 @@ def test_a_captured_graph_reads_new_data_and_new_scalars():
 
 RAGGED_SIZES = """
 import torch, trilith
-for m, n, k, dtype in [(9, 1002, 8200, torch.half), (531, 1002, 4104, torch.half), (1030, 1002, 1043, torch.float32)]:
+halves = [(9, 1002, 8200, torch.half), (531, 1002, 4104, torch.half)]
+for m, n, k, dtype in [*halves, (1330, 1302, 1043, torch.float32), (701, 703, 333, torch.float32)]:
     x, weight, residual = (torch.ones(shape, dtype=dtype, device="cuda") for shape in ((m, k), (n, k), (m, n)))
     assert (trilith.linear(x, weight, residual=residual, beta=8, out=residual) == k + 8).all()
 """

@@ -1,18 +1,16 @@
 import dataclasses
 import re
-import subprocess
 
 import pytest
 import torch
-from support.compiling import Recorder, adds_in_float32
+from support.compiling import Recorder, adds_in_float32, machine_code
 from support.products import FLOATS, FP8, type_name
-from triton import knobs
 
 import trilith
 from trilith._jit import launcher
 from trilith._jit.device import ARCHITECTURES
 from trilith._jit.kernel import Kernel
-from trilith._jit.nvrtc import image_of
+from trilith._jit.nvrtc import image_of, target_for
 from trilith._jit.triton_compiler import compile_for
 from trilith._ops.gemm import schedule
 
@@ -22,6 +20,14 @@ SIZES = [0, 1, 50, 500, 5000, 100_000]
 
 def supports(architecture, dtype):
     return trilith.device_info(architecture).capability >= {FP8[0]: (8, 9), torch.bfloat16: (8, 0)}.get(dtype, (7, 5))
+
+
+def ptx_of(kernel, architecture):
+    if not isinstance(kernel, Kernel):
+        return compile_for(kernel, ARCHITECTURES[architecture]).ptx
+    target = target_for(ARCHITECTURES[architecture].capability)
+    assert image_of(kernel, target).startswith(b"\x7fELF")
+    return image_of(kernel, target.replace("sm", "compute")).decode()
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -45,7 +51,7 @@ def test_kernels_compile_within_shared_memory_and_use_tensor_cores(monkeypatch, 
     for m, n, k in ((4096, 4096, 4096), (10, 1024, 8192)):
         x, weight, residual = (torch.empty(shape, dtype=dtype) for shape in ((m, k), (n, k), (m, n)))
         trilith.linear(x, weight, activation="silu", residual=None if dtype in FP8 else residual)
-    code = "".join(compile_for(kernel, ARCHITECTURES[architecture]).ptx for kernel in recorder.kernels)
+    code = "".join(ptx_of(kernel, architecture) for kernel in recorder.kernels)
 
     has_tensor_cores = architecture in ("sm_80", "sm_90") if dtype == torch.float64 else architecture != "sm_75"
     if has_tensor_cores:
@@ -98,14 +104,13 @@ def test_the_sm90_kernel_compiles_for_every_type_of_addend_and_result(monkeypatc
     assert image_of(kernel, "sm_90a").startswith(b"\x7fELF")
 
 
-def test_the_smallest_sm90_kernel_has_the_registers_that_its_warps_share_out(monkeypatch, tmp_path):
+def test_the_smallest_sm90_kernel_has_the_registers_that_its_warps_share_out(monkeypatch):
     """With fewer, the warps that ask for more would wait for ever."""
     monkeypatch.setattr(launcher, "current", recorder := Recorder("sm_90"))
     x = torch.empty(256, 512, dtype=torch.half)
     trilith.linear(x, x, plan=trilith.plan_gemm(256, 256, 512, torch.half, tile=(64, 128, 64), device="sm_90"))
     (kernel,) = (kernel for kernel in recorder.kernels if isinstance(kernel, Kernel))
-    (cubin := tmp_path / "sm90.cubin").write_bytes(image_of(kernel, "sm_90a"))
-    assert "REG:168 " in subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    assert "REG:168 " in machine_code(image_of(kernel, "sm_90a"), "-res-usage")
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=type_name)

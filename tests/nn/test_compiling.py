@@ -1,13 +1,11 @@
 """The kernels compile for every architecture, and Hopper's machine code has the order that their speed rests on."""
 
 import re
-import subprocess
 
 import pytest
 import torch
-from support.compiling import Recorder
+from support.compiling import Recorder, machine_code
 from support.transformer import E4M3, a_call_of_each, call, normal
-from triton import knobs
 
 import trilith
 from trilith import nn
@@ -60,10 +58,9 @@ def test_all_kernels_compile_for_each_architecture(architecture, monkeypatch):
 
 
 @pytest.mark.parametrize("form", ["layer_norm", "add_rms_norm_", "parts", "geglu", "moving rope_cache"])
-def test_all_loads_are_vectors_and_come_before_any_arithmetic_on_them(form, monkeypatch, tmp_path):
+def test_all_loads_are_vectors_and_come_before_any_arithmetic_on_them(form, monkeypatch):
     (image,) = images_of(calls(E4M3)[form], "sm_90", monkeypatch)
-    (tmp_path / "kernel.cubin").write_bytes(image.cubin)
-    code = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel.cubin"], text=True)
+    code = machine_code(image.cubin)
     loading = code[code.index("LDG") : code.rindex("LDG")]
     assert max(code.index("ACQBULK"), code.index("PREEXIT")) < code.index("LDG")  # the wait, and the invitation
     assert not re.search("FADD|FMUL|FFMA|BAR", loading)

@@ -1,6 +1,10 @@
 """The kernels compile for every architecture that they are planned for."""
 
 import re
+import subprocess
+import tempfile
+
+from triton import knobs
 
 import trilith
 from trilith._jit import launcher
@@ -17,6 +21,13 @@ class Recorder(launcher.Recorder):
 def adds_in_float32(ptx):
     """For kernels whose epilogues add nothing."""
     return bool(re.search(r"\b(add|fma)\.(rn\.)?f32", ptx))
+
+
+def machine_code(cubin, option="-sass"):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.check_output([knobs.nvidia.cuobjdump.path, option, file.name], text=True)
 
 
 def assert_compile_for(architecture, kernels):

@@ -12,11 +12,12 @@ from trilith._check.case import Case, name_of, normal
 from trilith.blas._matmul import linear, matmul
 
 _PACKED = 1031, 1043, 1027  # large enough for FP16 planes
+_MIDDLE = 901, 903, 307  # on Hopper, these are split inside the product's kernel
 
 
-def _product(m: int, n: int, k: int, dtype: torch.dtype) -> Case:
-    inputs = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype)
-    return Case(name_of("matmul", dtype, m, n, k), matmul, torch.matmul, inputs)
+def _product(m: int, n: int, k: int, dtype: torch.dtype, *batch: int) -> Case:
+    inputs = normal(*batch, m, k, dtype=dtype), normal(*batch, k, n, dtype=dtype)
+    return Case(name_of("matmul", dtype, *batch, m, n, k), matmul, torch.matmul, inputs)
 
 
 def _layer(m: int, n: int, k: int, dtype: torch.dtype) -> Case:
@@ -39,15 +40,14 @@ def _in_mixed_units(a: Tensor, b: Tensor) -> Tensor:
     return matmul(a * units, b / units[:, None])
 
 
-def _one_hot(generator: torch.Generator) -> Tensor:
-    rows, _, depth = _PACKED
+def _one_hot(rows: int, depth: int, generator: torch.Generator) -> Tensor:
     return torch.eye(depth, dtype=float32)[torch.randint(depth, (rows,), generator=generator)]
 
 
 def _with_outliers(a: Tensor, b: Tensor) -> Tensor:
-    """They meet zeros, but push the rest of their rows out of FP16's range. So few do not change the split."""
+    """They meet zeros, but put their rows out of the planes' range. So few do not change the split."""
     a, b = a.clone(), b.clone()
-    a[::500, 0], b[0] = 2.0**60, 0
+    a[::500, 0], b[0] = 2.0**110, 0
     return matmul(a, b)
 
 
@@ -57,18 +57,31 @@ def _gram(a: Tensor) -> tuple[Tensor, Tensor]:
     return gram, (gram != gram.mT).sum()
 
 
-_ON_PLANES = _product(*_PACKED, float32)
+def _on_planes(size: str, m: int, n: int, k: int) -> tuple[Case, ...]:
+    """With each kind of input that goes a way of its own."""
+    usual, name = _product(m, n, k, float32), f"{size} matmul"
+    return (
+        usual,
+        usual._replace(name=f"{name}, in mixed units", ours=_in_mixed_units),
+        usual._replace(name=f"{name}, one-hot", inputs=[partial(_one_hot, m, k), usual.inputs[1]], rounds_as=float64),
+        Case(
+            f"{name}, of one sign", lambda a, b: matmul(a.abs(), b.abs()), lambda a, b: a.abs() @ b.abs(), usual.inputs
+        ),
+        usual._replace(name=f"{name}, with outliers", ours=_with_outliers, exact=lambda a, b: a[:, 1:] @ b[1:]),
+        Case(f"{name}, by its transpose", _gram, lambda a: (a @ a.mT, a.new_zeros(())), usual.inputs[:1]),
+    )
+
 
 PRODUCTS = (
-    _ON_PLANES,
-    _ON_PLANES._replace(name="matmul, in mixed units", ours=_in_mixed_units),
-    _ON_PLANES._replace(name="matmul, one-hot", inputs=[_one_hot, _ON_PLANES.inputs[1]], rounds_as=float64),
-    _ON_PLANES._replace(
-        name="matmul, of one sign", ours=lambda a, b: matmul(a.abs(), b.abs()), exact=lambda a, b: a.abs() @ b.abs()
+    *_on_planes("large", *_PACKED),
+    *_on_planes("middle", *_MIDDLE),
+    _product(*_PACKED, float32)._replace(
+        name="matmul, fast precision", ours=partial(matmul, precision="fast"), rounds_as=float16
     ),
-    _ON_PLANES._replace(name="matmul, with outliers", ours=_with_outliers, exact=lambda a, b: a[:, 1:] @ b[1:]),
-    Case("matmul, by its transpose", _gram, lambda a: (a @ a.mT, a.new_zeros(())), _ON_PLANES.inputs[:1]),
-    _ON_PLANES._replace(name="matmul, fast precision", ours=partial(matmul, precision="fast"), rounds_as=float16),
+    _product(124, 120, 132, float32, 130),
+    _product(1404, 1402, 130, float64),
+    *(_product(7, 5, 6, dtype, 1003) for dtype in (float64, float32, bfloat16)),
+    *(_product(3, 1, 100_003, dtype) for dtype in (float64, float32, bfloat16)),
     *(_product(131, 77, 203, dtype) for dtype in (float64, float32, float16, bfloat16)),
     *(_layer(*size, dtype) for dtype in (float16, bfloat16, float8) for size in ((10, 200, 4112), (531, 2056, 528))),
     Case(

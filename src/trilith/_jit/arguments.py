@@ -72,8 +72,8 @@ class Count:
     """An integer whose changes should not cause compilations."""
 
     value: int
-    counts_vectors: bool = False
-    """Whether it pays to tell the compiler that this is a whole number of vectors, if it is."""
+    longest_vector: int = 1
+    """In entries. It pays to tell the compiler if this is a whole number of vectors, up to that length."""
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,7 @@ def _known_of(leaf: Any, vectors: list[int]) -> Typed | Fixed:
             name = f"tensordesc<{TYPE_NAMES[leaf.data.dtype]}{list(leaf.tile)}>"
             return Typed(name, parameters=1 + 2 * len(leaf.tile))
         case Count():
-            return _integer(leaf.value, vectors if leaf.counts_vectors else [])
+            return _integer(leaf.value, [length for length in vectors if length <= leaf.longest_vector])
         case None | str() | bool() | 1:
             return Fixed(leaf)
         case int():

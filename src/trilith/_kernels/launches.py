@@ -61,11 +61,12 @@ def triangular(side: int) -> int:
 
 
 def wgmma_defines(width: int, left: torch.dtype, right: torch.dtype) -> dict[str, str]:
-    """The parts of a wgmma whose text depends on its width and types. Three operands come before its sums."""
+    """The parts of a wgmma's text that depend on its width and types. Three operands precede its sums, three follow."""
     sums = range(width // 2)
     return {
         "WGMMA_FORM": f'"m64n{width}k{32 // left.itemsize}.f32.{_PTX_TYPES[left]}.{_PTX_TYPES[right]}"',
         "WGMMA_FLAGS": '"1, 1"' if left.itemsize == 1 else '"1, 1, 0, 0"',
         "WGMMA_NAMES": '"' + ", ".join(f"%{3 + index}" for index in sums) + '"',
+        "WGMMA_LATER_NAMES": '"' + ", ".join(f"%{3 + len(sums) + index}" for index in range(3)) + '"',
         "WGMMA_SUMS": ", ".join(f'"+f"(sums[{index}])' for index in sums),
     }

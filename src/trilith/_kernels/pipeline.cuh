@@ -14,8 +14,9 @@ template <class Stage, class Count = unsigned> struct Pipeline {
   Stage stages[kStages];
   Mbarrier full[kStages], empty[kStages];
 
-  void init(int consumer_warps) {
-    for (int index = 0; index < kStages; ++index) full[index].init(1), empty[index].init(consumer_warps);
+  void init(int consumer_warps, int producer_warps = 1) {
+    for (int index = 0; index < kStages; ++index)
+      full[index].init(producer_warps), empty[index].init(consumer_warps);
   }
 
   // For a stage that only wgmma has read. To await that has brought the warp's lanes together.

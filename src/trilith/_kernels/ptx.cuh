@@ -4,6 +4,11 @@
 // Neighbouring entries, which one instruction can move.
 template <class T, int kCount> struct alignas(kCount * sizeof(T) < 16 ? kCount * sizeof(T) : 16) Run { T at[kCount]; };
 
+struct Half { unsigned short bits; };
+struct BFloat16 { unsigned short bits; };
+struct E4M3 { unsigned char bits; };
+struct E5M2 { unsigned char bits; };
+
 #ifdef __CUDACC__
 
 #if __CUDA_ARCH__ >= 900
@@ -25,6 +30,44 @@ inline unsigned shared_address(const void* at) { return __cvta_generic_to_shared
 template <class T> T& shared_memory() {
   extern __shared__ __align__(1024) uint4 dynamic_shared[];
   return *reinterpret_cast<T*>(dynamic_shared);
+}
+
+template <class T> T* aligned_as(void* address) { return static_cast<T*>(address); }
+
+inline float widen(BFloat16 x) { return __int_as_float(x.bits << 16); }
+
+inline float widen(Half x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+inline float widen(E5M2 x) { return widen(Half{static_cast<unsigned short>(x.bits << 8)}); }
+
+inline float widen(E4M3 x) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(x.bits)));
+  return widen(Half{static_cast<unsigned short>(pair)});
+}
+
+// Rounds two numbers to nearest. FP8, which needs sm_89, saturates, and keeps NaN.
+inline void narrow(Run<Half, 2>& to, float x, float y) {
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(reinterpret_cast<unsigned&>(to)) : "f"(x), "f"(y));
+}
+inline void narrow(Run<BFloat16, 2>& to, float x, float y) {
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(reinterpret_cast<unsigned&>(to)) : "f"(x), "f"(y));
+}
+inline void narrow(Run<E4M3, 2>& to, float x, float y) {
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(reinterpret_cast<unsigned short&>(to)) : "f"(x), "f"(y));
+}
+inline void narrow(Run<E5M2, 2>& to, float x, float y) {
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(reinterpret_cast<unsigned short&>(to)) : "f"(x), "f"(y));
+}
+
+// Within two units in the last place.
+inline float quotient(float x, float y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
 }
 
 // Rounds (x, y) to a pair of FP16 values, and 2^11 times what that leaves over to a second pair.
@@ -150,6 +193,22 @@ template <class T> void cp_async(void* to, const T* from) {
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
                  ::"r"(shared_address(to)), "l"(from), "n"(sizeof(T)) : "memory");
+}
+
+// The same, or else zeros, for which `from` may be any address.
+template <class T> void cp_async_or_zero(void* to, const T* from, bool is_read) {
+#define CP_ASYNC_OR_ZERO(level)                                             \
+  asm volatile("{ .reg .pred skips; setp.eq.b32 skips, %3, 0;"              \
+               "  cp.async." level ".shared.global [%0], [%1], %2, skips; }" \
+               ::"r"(shared_address(to)), "l"(from), "n"(sizeof(T)), "r"(int(is_read)) : "memory")
+  if constexpr (sizeof(T) == 16) CP_ASYNC_OR_ZERO("cg");
+  else CP_ASYNC_OR_ZERO("ca");
+}
+
+// Only so many first bytes are read, and the others are zeros.
+inline void cp_async_bytes(void* to, const uint4* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
 inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

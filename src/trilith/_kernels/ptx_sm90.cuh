@@ -5,49 +5,12 @@
 using Line = Run<unsigned char, 128>;
 constexpr int kGroupLines = 8;  // swizzled together, and read together by the tensor core
 
-struct Half { unsigned short bits; };
-struct BFloat16 { unsigned short bits; };
-struct E4M3 { unsigned char bits; };
-struct E5M2 { unsigned char bits; };
-
 #ifdef __CUDACC__
 
-template <class T> T* aligned_as(void* address) { return static_cast<T*>(address); }
-
-inline float widen(BFloat16 x) { return __int_as_float(x.bits << 16); }
-
-inline float widen(Half x) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
-  return wide;
-}
-
-inline float widen(E5M2 x) { return widen(Half{static_cast<unsigned short>(x.bits << 8)}); }
-
-inline float widen(E4M3 x) {
-  unsigned pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(x.bits)));
-  return widen(Half{static_cast<unsigned short>(pair)});
-}
-
-// Rounds two numbers to nearest. FP8 saturates, and keeps NaN.
-inline void narrow(Run<Half, 2>& to, float x, float y) {
-  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(reinterpret_cast<unsigned&>(to)) : "f"(x), "f"(y));
-}
-inline void narrow(Run<BFloat16, 2>& to, float x, float y) {
-  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(reinterpret_cast<unsigned&>(to)) : "f"(x), "f"(y));
-}
-inline void narrow(Run<E4M3, 2>& to, float x, float y) {
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(reinterpret_cast<unsigned short&>(to)) : "f"(x), "f"(y));
-}
-inline void narrow(Run<E5M2, 2>& to, float x, float y) {
-  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(reinterpret_cast<unsigned short&>(to)) : "f"(x), "f"(y));
-}
-
-// Within two units in the last place.
-inline float quotient(float x, float y) {
-  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
-  return x;
+// The opposite of ldmatrix_x4.
+inline void stmatrix_x4(uint4* own, unsigned first, unsigned second, unsigned third, unsigned fourth) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(shared_address(own)), "r"(first), "r"(second), "r"(third), "r"(fourth) : "memory");
 }
 
 // A whole warpgroup, four warps, changes how many registers each of its threads has.
@@ -105,7 +68,7 @@ void wgmma(float (&sums)[kSums], const Line* left, int left_spacing, const Line*
   wgmma_commit_group();
 }
 
-// 16 columns of FP16 blocks in shared memory, as an operand.
+// 16 columns of 16-bit blocks in shared memory, as an operand.
 struct WgmmaOperand {
   unsigned long long descriptor;
 
@@ -115,23 +78,26 @@ struct WgmmaOperand {
     return {descriptor >> 32 << 32 | __shfl_sync(~0u, unsigned(descriptor), 0)};
   }
   WgmmaOperand operator+(unsigned bytes) const { return {descriptor >> 32 << 32 | unsigned(descriptor) + bytes / 16}; }
+
+  // The same, if so many other quarters lie between a group's two.
+  WgmmaOperand skipping(unsigned quarters) const { return *this + (quarters * 128 << 16); }
 };
 
 template <int kSums> void wgmma(float (&sums)[kSums], WgmmaOperand left, WgmmaOperand right, bool accumulates) {
   wgmma_mma_async(sums, left.descriptor, right.descriptor, accumulates);
 }
 
-// The same for 64 sums, with the left operand in registers as `mma` takes it. They must not change until it is awaited.
+// The same, with the left operand in registers as `mma` takes it. They must not change until it is awaited.
 #define WGMMA_FROM_REGISTERS(form, flags, left_0, left_1, left_2, left_3)                                        \
   unsigned first = left_0, keeps = accumulates;                                                                  \
   asm volatile("{ .reg .pred keeps; setp.ne.b32 keeps, %1, 0;  wgmma.mma_async.sync.aligned." form               \
-               " {" WGMMA_NAMES "}, {%2, %67, %68, %69}, %0, keeps, " flags "; }"                                \
+               " {" WGMMA_NAMES "}, {%2, " WGMMA_LATER_NAMES "}, %0, keeps, " flags "; }"                        \
                : "+l"(right.descriptor), "+r"(keeps), "+r"(first), WGMMA_SUMS                                    \
                : "r"(left_1), "r"(left_2), "r"(left_3))
 
-template <int kSums>
+template <class Entry = Half, int kSums>
 void wgmma(float (&sums)[kSums], const unsigned (&left)[2][2], WgmmaOperand right, bool accumulates) {
-  WGMMA_FROM_REGISTERS("m64n128k16.f32.f16.f16", "1, 1, 0", left[0][0], left[1][0], left[0][1], left[1][1]);
+  WGMMA_FROM_REGISTERS(WGMMA_FORM, "1, 1, 0", left[0][0], left[1][0], left[0][1], left[1][1]);
 }
 
 // In TF32 a quarter is 8 rows of 4 entries. It has the first of each lane's two entries, or the second.
@@ -148,8 +114,10 @@ template <int kPending> void wgmma_wait_group() {
 
 // Keeps the compiler from moving the making or use of values across this point.
 inline void fence_operand(long long& value) { asm volatile("" : "+l"(value)); }
-template <int kSums> void fence_operand(float (&sums)[kSums]) {
-  UNROLLED for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+inline void fence_operand(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
+inline void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+template <class T, int kCount> void fence_operand(T (&values)[kCount]) {
+  UNROLLED for (T& value : values) fence_operand(value);
 }
 
 #endif

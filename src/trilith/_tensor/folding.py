@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trilith._jit.arguments import Count, Number, Pointer, Workspace, map_leaves
+from trilith._jit.arguments import ALIGNMENT, Count, Number, Pointer, Workspace, map_leaves
 
 _SMALL_ELEMENTS = 80 * 80
 
@@ -151,7 +151,7 @@ def data_of(*operands: Operand | None) -> list[Any]:
 
 def size_along(size: int, *strides: int) -> Count:
     """A size. Its divisors are only worth a compilation if some operand is contiguous along it."""
-    return Count(size, counts_vectors=1 in strides)
+    return Count(size, ALIGNMENT if 1 in strides else 1)
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:

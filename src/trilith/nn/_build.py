@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trilith._jit.arguments import Count, Fixed, Workspace
+from trilith._jit.arguments import ALIGNMENT, Count, Fixed, Workspace
 from trilith._jit.device import DeviceInfo
 from trilith._jit.program import Program
 from trilith._jit.triton_kernel import TritonLaunch, triton_launch
@@ -175,7 +175,7 @@ def rope_cache(
         v_stride=v_cache.stride(-3),
         heads=Count(heads),
         key_heads=Count(key_heads),
-        half_head=Count(size // 2, counts_vectors=True),
+        half_head=Count(size // 2, ALIGNMENT),
         tokens=Count(qkv.shape[-2]),
         capacity=Count(capacity),
         interleaved=interleaved,

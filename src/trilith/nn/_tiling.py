@@ -104,7 +104,7 @@ def _tiles(
     tiling = Tiling(
         batch=operands.batch_sizes(),
         rows=Count(rows),
-        columns=Count(columns, counts_vectors=True),
+        columns=Count(columns, ALIGNMENT),
         down=Count(down),
         across=1 if across == 1 else Count(across),
         height=Fixed(height),

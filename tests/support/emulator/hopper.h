@@ -3,68 +3,12 @@
 
 #include "primitives.h"
 
-#define __expf expf
-
-template <class T, int kCount> struct Run;
-struct Half;
-struct BFloat16;
-struct E4M3;
-struct E5M2;
-
-template <class T> T* aligned_as(void* address) {
-  host::require(uintptr_t(address) % alignof(T) == 0, "a misaligned address");
-  return static_cast<T*>(address);
+inline void stmatrix_x4(uint4* own, unsigned first, unsigned second, unsigned third, unsigned fourth) {
+  uint4* const* rows = host::gather_from_warp(own);
+  const unsigned lane = threadIdx.x % 32, words[] = {first, second, third, fourth};
+  for (int i = 0; i < 4; ++i) ((unsigned*)rows[8 * i + lane / 4])[lane % 4] = words[i];
 }
 
-namespace host {
-
-struct Format {
-  int exponent_bits, fraction_bits;
-  float largest;
-  bool saturates, has_infinity;
-
-  int bias() const { return (1 << exponent_bits - 1) - 1; }
-  unsigned sign() const { return 1u << exponent_bits + fraction_bits; }
-  unsigned infinity() const { return sign() - (1u << fraction_bits); }
-
-  float value_of(unsigned bits) const {
-    const unsigned size = bits & ~sign(), exponent = size >> fraction_bits, fraction = size % (1u << fraction_bits);
-    float value = std::ldexp(fraction + (exponent ? 1 << fraction_bits : 0), max<int>(exponent, 1) - bias() - fraction_bits);
-    if (!(value <= largest)) value = has_infinity && size == infinity() ? INFINITY : NAN;
-    return bits & sign() ? -value : value;
-  }
-
-  unsigned bits_of(float x) const {
-    if (std::isnan(x)) return sign() - 1;
-    const double size = min<double>(std::abs(x), saturates ? largest : 2. * largest);
-    const int exponent = size == 0 ? 1 - bias() : max(std::ilogb(size), 1 - bias());
-    const unsigned units = std::nearbyint(std::ldexp(size, fraction_bits - exponent));
-    const unsigned bits = (exponent + bias() - 1 << fraction_bits) + units;
-    return (saturates ? bits : min(bits, infinity())) | (std::signbit(x) ? sign() : 0);
-  }
-};
-
-inline Format format_of(const Half*) { return {5, 10, 65504, false, true}; }
-inline Format format_of(const BFloat16*) { return {8, 7, 0x1.fep127f, false, true}; }
-inline Format format_of(const E4M3*) { return {4, 3, 448, true, false}; }
-inline Format format_of(const E5M2*) { return {5, 2, 57344, true, true}; }
-
-}  // namespace host
-
-template <class T> requires std::is_class_v<T> float widen(T x) {
-  static const auto table = [] {
-    std::vector<float> values(1 << 8 * sizeof(T));
-    for (unsigned bits = 0; bits < values.size(); ++bits) values[bits] = host::format_of((T*)nullptr).value_of(bits);
-    return values;
-  }();
-  return table[x.bits];
-}
-
-template <class T> void narrow(Run<T, 2>& to, float x, float y) {
-  to.at[0].bits = host::format_of(to.at).bits_of(x), to.at[1].bits = host::format_of(to.at).bits_of(y);
-}
-
-inline float quotient(float x, float y) { return x / y; }
 template <int kCount> void setmaxnreg_dec() {}
 template <int kCount> void setmaxnreg_inc() {}
 template <class T> void fence_operand(T&) {}
@@ -118,19 +62,22 @@ void wgmma(float (&sums)[kSums], const Line* left, int left_spacing, const Line*
 
 struct WgmmaOperand {
   const char* first;
-  int group_bytes;
+  int group_bytes, skipped = 0;
 
   static WgmmaOperand groups_of(const void* first, int group_bytes) { return {(const char*)first, group_bytes}; }
-  WgmmaOperand operator+(unsigned bytes) const { return {first + bytes, group_bytes}; }
-  float at(int group, int row, int k) const {
-    return ((const _Float16*)(first + group * group_bytes))[k / 8 * 64 + row * 8 + k % 8];
+  WgmmaOperand operator+(unsigned bytes) const { return {first + bytes, group_bytes, skipped}; }
+  WgmmaOperand skipping(int quarters) const { return {first, group_bytes, quarters}; }
+  template <class Entry> float at(int group, int row, int k) const {
+    return widen(((const Entry*)(first + group * group_bytes))[k / 8 * 64 * (1 + skipped) + row * 8 + k % 8]);
   }
 };
 
-template <int kSums> void wgmma(float (&sums)[kSums], WgmmaOperand left, WgmmaOperand right, bool accumulates) {
+template <class Entry = Half, int kSums>
+void wgmma(float (&sums)[kSums], WgmmaOperand left, WgmmaOperand right, bool accumulates) {
   for_each_sum_later(sums, [=](float& sum, int left_group, int left_row, int right_group, int right_row) {
     float terms[17] = {accumulates ? sum : 0};
-    for (int k = 0; k < 16; ++k) terms[k + 1] = left.at(left_group, left_row, k) * right.at(right_group, right_row, k);
+    for (int k = 0; k < 16; ++k)
+      terms[k + 1] = left.at<Entry>(left_group, left_row, k) * right.at<Entry>(right_group, right_row, k);
     sum = host::truncating_sum(terms);
   });
 }
@@ -149,11 +96,11 @@ void wgmma_from_registers(float (&sums)[kSums], const T (&left)[2][2], bool accu
   });
 }
 
-template <int kSums>
+template <class Entry = Half, int kSums>
 void wgmma(float (&sums)[kSums], const unsigned (&left)[2][2], WgmmaOperand right, bool accumulates) {
   wgmma_from_registers<16>(sums, left, accumulates, [=](const auto& quad, int r, int group, int row, int k) {
-    const auto pair = std::bit_cast<host::HalfPair>(quad[k % 8 / 2].at[r][k / 8]);
-    return float(k % 2 ? pair.y : pair.x) * right.at(group, row, k);
+    const auto pair = std::bit_cast<std::array<Entry, 2>>(quad[k % 8 / 2].at[r][k / 8]);
+    return double(widen(pair[k % 2])) * right.at<Entry>(group, row, k);
   });
 }
 

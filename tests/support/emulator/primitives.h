@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 #include <map>
+#include <vector>
 
 #include "scheduler.h"
 
@@ -15,7 +16,7 @@
 #define gridDim host::grid_size
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
-using std::fma, std::max, std::min;
+using std::exp, std::fma, std::max, std::min;
 
 inline void __syncthreads() { host::arrive(0, blockDim.x, true); }
 inline void __syncwarp() { host::suspend(host::State::at_warp_barrier); }
@@ -30,6 +31,11 @@ inline unsigned __ballot_sync(unsigned, bool value) {
   return mask;
 }
 inline bool __all_sync(unsigned lanes, bool value) { return __ballot_sync(lanes, value) == lanes; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= ((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 
 template <class T> T* aligned(T* address) {
@@ -95,6 +101,69 @@ inline void widen(float (&to)[4], const unsigned (&pairs)[2]) {
 }
 
 }  // namespace host
+
+#define __expf expf
+
+template <class T, int kCount> struct Run;
+struct Half;
+struct BFloat16;
+struct E4M3;
+struct E5M2;
+
+template <class T> T* aligned_as(void* address) {
+  host::require(uintptr_t(address) % alignof(T) == 0, "a misaligned address");
+  return static_cast<T*>(address);
+}
+
+namespace host {
+
+struct Format {
+  int exponent_bits, fraction_bits;
+  float largest;
+  bool saturates, has_infinity;
+
+  int bias() const { return (1 << exponent_bits - 1) - 1; }
+  unsigned sign() const { return 1u << exponent_bits + fraction_bits; }
+  unsigned infinity() const { return sign() - (1u << fraction_bits); }
+
+  float value_of(unsigned bits) const {
+    const unsigned size = bits & ~sign(), exponent = size >> fraction_bits, fraction = size % (1u << fraction_bits);
+    float value = std::ldexp(fraction + (exponent ? 1 << fraction_bits : 0), max<int>(exponent, 1) - bias() - fraction_bits);
+    if (!(value <= largest)) value = has_infinity && size == infinity() ? INFINITY : NAN;
+    return bits & sign() ? -value : value;
+  }
+
+  unsigned bits_of(float x) const {
+    if (std::isnan(x)) return sign() - 1;
+    const double size = min<double>(std::abs(x), saturates ? largest : 2. * largest);
+    const int exponent = size == 0 ? 1 - bias() : max(std::ilogb(size), 1 - bias());
+    const unsigned units = std::nearbyint(std::ldexp(size, fraction_bits - exponent));
+    const unsigned bits = (exponent + bias() - 1 << fraction_bits) + units;
+    return (saturates ? bits : min(bits, infinity())) | (std::signbit(x) ? sign() : 0);
+  }
+};
+
+inline Format format_of(const Half*) { return {5, 10, 65504, false, true}; }
+inline Format format_of(const BFloat16*) { return {8, 7, 0x1.fep127f, false, true}; }
+inline Format format_of(const E4M3*) { return {4, 3, 448, true, false}; }
+inline Format format_of(const E5M2*) { return {5, 2, 57344, true, true}; }
+
+}  // namespace host
+
+template <class T> requires std::is_class_v<T> float widen(T x) {
+  static const auto table = [] {
+    std::vector<float> values(1 << 8 * sizeof(T));
+    for (unsigned bits = 0; bits < values.size(); ++bits) values[bits] = host::format_of((T*)nullptr).value_of(bits);
+    return values;
+  }();
+  return table[x.bits];
+}
+
+template <class T> void narrow(Run<T, 2>& to, float x, float y) {
+  to.at[0].bits = host::format_of(to.at).bits_of(x), to.at[1].bits = host::format_of(to.at).bits_of(y);
+}
+
+inline float quotient(float x, float y) { return x / y; }
 
 inline void split_pair(float x, float y, unsigned& high, unsigned& low) {
   const host::HalfPair rounded{_Float16(x), _Float16(y)};
@@ -186,6 +255,17 @@ inline std::function<int()> copy_for_later(void* to, const void* from, int bytes
 
 template <class T> void cp_async(void* to, const T* from) {
   host::self().async_copies.push_back(copy_for_later(aligned((T*)to), aligned(from), sizeof(T)));
+}
+
+template <class T> void cp_async_or_zero(void* to, const T* from, bool is_read) {
+  const T zero{};
+  cp_async(to, is_read ? from : &zero);
+}
+
+inline void cp_async_bytes(void* to, const uint4* from, int bytes) {
+  uint4 filled{};
+  memcpy(&filled, aligned(from), bytes);
+  cp_async(to, &filled);
 }
 
 inline void cp_async_commit_group() {

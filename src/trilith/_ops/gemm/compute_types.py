@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from trilith._jit.device import KIB, DeviceInfo
+from trilith._ops.gemm.product import Tile
 from trilith._tensor.checks import Precision
 
 _LOADED_BYTES_PER_CLOCK = 64
@@ -40,13 +41,15 @@ class Arithmetic(NamedTuple):
     """The largest that a caller may ask for."""
     short_tile_slowdown: float = 1
     """Hopper's fast instruction needs 64 rows."""
+    only_tile: Tile | None = None
+    """If set, the others gain too little to be worth their compilations."""
     settling_clocks: float = 0
     """For each product: how long a block waits while sums move out of the tensor core."""
 
 
 def compute_type_of(dtype: torch.dtype, precision: Precision, device: DeviceInfo) -> str:
     """How operands that are not packed are multiplied. FP32 is widened where FP64 has fast tensor cores."""
-    if dtype == torch.float64 or (dtype == torch.float32 and _has_fast_fp64(device)):
+    if dtype == torch.float64 or (dtype == torch.float32 and has_fast_fp64(device)):
         return "float64"
     if dtype == torch.float32:
         return "float32"
@@ -67,8 +70,8 @@ def arithmetic_of(dtype: torch.dtype, precision: Precision, planes: int, device:
         packed = plain._replace(products_per_clock=rate, steps=(32, 64), usual_step=64, best_entries=best, best_warps=8)
         if device.capability[0] in (10, 11):  # each loop's sums have tensor memory of their own
             return packed._replace(best_entries=64 * 64, best_warps=4, max_entries=64 * 64)
-        return packed
-    if compute_type == "float64" and not _has_fast_fp64(device):
+        return packed._replace(only_tile=(128, 128, 64)) if device.has_wgmma and planes == 2 else packed
+    if compute_type == "float64" and not has_fast_fp64(device):
         rate = _SLOW_FP64_PRODUCTS_PER_CLOCK.get(device.capability, _SLOW_FP64_PRODUCTS_PER_CLOCK_ELSEWHERE)
         return plain._replace(products_per_clock=rate, step_entries=1024, best_entries=32 * 64, max_entries=32 * 64)
     if compute_type == "float64":
@@ -94,5 +97,6 @@ def arithmetic_of(dtype: torch.dtype, precision: Precision, planes: int, device:
     )
 
 
-def _has_fast_fp64(device: DeviceInfo) -> bool:
+def has_fast_fp64(device: DeviceInfo) -> bool:
+    """Whether it has FP64 tensor cores that are worth using."""
     return device.capability in ((8, 0), (9, 0))

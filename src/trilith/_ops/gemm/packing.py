@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from trilith._jit.arguments import Count, Pointer, Workspace
+from trilith._jit.arguments import ALIGNMENT, Count, Pointer, Workspace, map_leaves
 from trilith._jit.triton_kernel import TritonLaunch, triton_launch
 from trilith._ops.gemm.kernels.planes import pack_kernel
 from trilith._ops.gemm.kernels.product import Problem
@@ -15,6 +15,8 @@ from trilith._rounding import round_up
 from trilith._tensor.folding import ABSENT, Matrices
 
 EXACT_PLANES = 3
+
+_FLOAT_VECTOR = ALIGNMENT // torch.float32.itemsize
 
 _Batch = tuple[Count, ...]
 
@@ -28,6 +30,18 @@ class Packed(NamedTuple):
 
 
 NOT_PACKED = Packed(Planes(), (), ())
+
+
+def in_float_vectors(problem: Problem) -> Problem:
+    """The same problem. Its sizes and strides then cost no further compilation if they suit FP16's longer vectors."""
+
+    def limited(leaf: Any) -> Any:
+        if isinstance(leaf, Count):
+            return replace(leaf, longest_vector=min(leaf.longest_vector, _FLOAT_VECTOR))
+        return Count(leaf, _FLOAT_VECTOR) if type(leaf) is int and leaf > 1 else leaf
+
+    limited_problem: Problem = map_leaves(limited, problem)
+    return limited_problem
 
 
 def pack(problem: Problem, plane_count: int, uses_pdl: bool) -> Packed:

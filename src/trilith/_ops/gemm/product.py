@@ -1,5 +1,6 @@
 """What a product is, and its sizes."""
 
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -59,6 +60,17 @@ TERMS = Product._fields[Product._fields.index("alpha") :]
 
 Tile = tuple[int, int, int]
 """Rows, columns and depth."""
+
+
+class GemmKernel(enum.IntEnum):
+    """The kernels that compute a product. From `TINY` on they are strided: one compilation takes any strides."""
+
+    TRITON = 0
+    SM90 = 1
+    TINY = 2
+    SIMT = 3
+    DMMA = 4
+    BF16X3 = 5
 
 
 class Sizes(NamedTuple):

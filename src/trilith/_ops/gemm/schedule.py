@@ -14,10 +14,12 @@ from trilith._ops.gemm.kernels.epilogue import Epilogue
 from trilith._ops.gemm.kernels.product import Problem, Schedule, product_kernel
 from trilith._ops.gemm.kernels.ranges import Packing, Planes
 from trilith._ops.gemm.kernels.split_k import REDUCED_COLUMNS, REDUCED_ROWS, split_k_reduce_kernel
-from trilith._ops.gemm.packing import EXACT_PLANES, NOT_PACKED, pack
-from trilith._ops.gemm.plan import GemmPlan, choose_plan, plan_from
-from trilith._ops.gemm.product import GATED_ACTIVATIONS, TERMS, Product, Sizes
+from trilith._ops.gemm.packing import EXACT_PLANES, NOT_PACKED, in_float_vectors, pack
+from trilith._ops.gemm.plan import GemmPlan, Layout, choose_plan, plan_from
+from trilith._ops.gemm.product import GATED_ACTIVATIONS, TERMS, GemmKernel, Product, Sizes
 from trilith._ops.gemm.sm90_launch import sm90_launch, suits_sm90
+from trilith._ops.gemm.strided_launch import is_transposed, strided_kernels, strided_program
+from trilith._ops.gemm.strided_plan import can_take
 from trilith._ops.gemm.tiling import RESERVED_SHARED_BYTES
 from trilith._rounding import round_up
 from trilith._tensor.dtypes import sum_type
@@ -43,13 +45,32 @@ def multiply(
     problem = _problem(operands, product, listed, offsets)
 
     sizes = Sizes(problem.rows.value, problem.columns.value, problem.depth.value, operands.members)
-    dtype, may_use_sm90 = product.a.dtype, suits_sm90(problem)
+    plan = _plan_for(problem, sizes, product, operands.are_small, not listed, device)
+    if plan.split_k > 1 and plan.split_k * sizes.tiles(1, 1) > _MAX_PARTIAL_SUMS:
+        raise ArgumentError(f"plan has split_k {plan.split_k}, but a result this large needs a plan without")
+    if plan._kernel >= GemmKernel.TINY:
+        return strided_program(problem, sizes, plan, device)
+    return _program_of(problem, sizes, plan, device)
+
+
+def _plan_for(
+    problem: Problem, sizes: Sizes, product: Product, is_small: bool, may_pack: bool, device: DeviceInfo
+) -> GemmPlan:
+    """The caller's, unless its kernel cannot take the problem."""
+    dtype, precision = product.a.dtype, product.precision
+    kernels = {GemmKernel.TRITON, *(kernel for kernel in strided_kernels(problem) if can_take(kernel, sizes))}
+    kernels |= {GemmKernel.SM90} if suits_sm90(problem) else set()
     if product.plan:
-        plan = plan_from(tuple(product.plan), dtype, product.precision, device)
-    else:
-        planned = sizes._replace(k=max(sizes.k, _SMALL_DEPTH)) if operands.are_small else sizes
-        plan = choose_plan(planned, dtype, product.precision, device, may_pack=not listed, may_use_sm90=may_use_sm90)
-    return _program_of(problem, sizes, plan if may_use_sm90 else plan._for_triton(), device)
+        plan = plan_from(tuple(product.plan), dtype, precision, device)
+        if plan._kernel in kernels:
+            return plan
+        if plan._kernel is GemmKernel.SM90:
+            return plan._for_triton()
+    layout = Layout(frozenset(kernels), may_pack, not is_transposed(problem.a if sizes.m >= sizes.n else problem.b))
+    plan = choose_plan(sizes, dtype, precision, device, layout=layout)
+    if is_small and plan._kernel is GemmKernel.TRITON:
+        return choose_plan(sizes._replace(k=max(sizes.k, _SMALL_DEPTH)), dtype, precision, device, layout=layout)
+    return plan
 
 
 def _problem(operands: Operands, product: Product, listed: Listed, offsets: Operand | None) -> Problem:
@@ -80,12 +101,15 @@ def _problem(operands: Operands, product: Product, listed: Listed, offsets: Oper
 
 def _program_of(problem: Problem, sizes: Sizes, plan: GemmPlan, device: DeviceInfo) -> Program:
     """Packing if the plan has it, the product, and split-K's reduction."""
-    packed = pack(problem, plan._planes, uses_pdl(device)) if plan._planes and sizes.k else NOT_PACKED
+    packed = NOT_PACKED
+    if plan._planes and sizes.k:
+        problem = in_float_vectors(problem)
+        packed = pack(problem, plan._planes, uses_pdl(device))
     sums = Workspace()
     partial_sums = _partial_sums(sums, sizes, plan) if plan.split_k > 1 else ABSENT
 
     kernels: list[Launch | TritonLaunch] = [*packed.kernels]
-    if plan._is_warp_specialised:
+    if plan._kernel is GemmKernel.SM90:
         interleave = 2 if problem.epilogue.is_gated else 1
         stored = problem._replace(out=partial_sums, epilogue=Epilogue()) if plan.split_k > 1 else problem
         kernels.append(sm90_launch(stored, interleave, sizes, plan, device))
@@ -103,8 +127,6 @@ def _partial_sums(workspace: Workspace, sizes: Sizes, plan: GemmPlan) -> Matrice
     """One matrix, with the rows of each part of each member in turn."""
     width = round_up(sizes.n, ALIGNMENT)
     entries = sizes.batch * plan.split_k * sizes.m * width
-    if entries > _MAX_PARTIAL_SUMS:
-        raise ArgumentError(f"plan has split_k {plan.split_k}, but a result this large needs a plan without")
     return Matrices(workspace.take(sum_type(plan.dtype), entries), (), width, 1)
 
 
@@ -169,7 +191,7 @@ def _schedule(
         short_stages=Fixed(plan.stages * step // _SHORT_STEP),
         exact_stages=Fixed(max(1, plan.stages * step * plan._planes // (_SHORT_STEP * EXACT_PLANES))),
         compute_type=compute_type_of(plan.dtype, plan.precision, device),
-        steps_are_whole=problem.depth.counts_vectors and sizes.k % step == 0,
+        steps_are_whole=problem.depth.longest_vector > 1 and sizes.k % step == 0 and not is_packed,
         tasks=Count(tasks),
         parts=Count(plan.split_k) if is_split else 1,
         partial_sums=partial_sums,

@@ -1,12 +1,13 @@
 """Which problems the sm_90 kernel takes, and its launch for one."""
 
-from typing import Annotated, Any, NamedTuple
+from typing import NamedTuple
 
-from trilith._jit.arguments import Count, Number, TensorMap
+from trilith._jit.arguments import TensorMap
 from trilith._jit.device import DeviceInfo
 from trilith._jit.kernel import Kernel, Launch
 from trilith._kernels.launches import C_TYPES, WARP, wgmma_defines
 from trilith._kernels.views import has_mappable_rows, interleaved_map
+from trilith._ops.gemm.cuda_arguments import CudaEpilogue, epilogue_of
 from trilith._ops.gemm.kernels.product import Problem
 from trilith._ops.gemm.plan import GemmPlan
 from trilith._ops.gemm.product import TERMS, Sizes
@@ -16,10 +17,6 @@ from trilith._tensor.folding import Matrices
 _SOURCE = "_ops/gemm/kernels/sm90.cu"
 _TERMS_BY_ROW = ("row_scale", "addend")
 _RUN_SUMS = 4
-
-_TERM_TYPES = [(name, Annotated[Any, name.upper()]) for name in (*TERMS, "out")]
-Sm90Epilogue = NamedTuple("Sm90Epilogue", _TERM_TYPES)  # type: ignore[misc]
-"""Each term is its data and two strides. Its C type is a define, since that depends on how it is given."""
 
 
 class Sm90Gemm(NamedTuple):
@@ -32,7 +29,7 @@ class Sm90Gemm(NamedTuple):
     depth: int
     split_k: int
     tasks: int
-    epilogue: Sm90Epilogue  # with split-K, `out` has the rows of each part in turn
+    epilogue: CudaEpilogue  # with split-K, `out` has the rows of each part in turn
 
 
 def suits_sm90(problem: Problem) -> bool:
@@ -51,9 +48,9 @@ def sm90_launch(problem: Problem, interleave: int, sizes: Sizes, plan: GemmPlan,
     """With an `interleave` of two, b's rows come in turn from its two halves."""
     (rows, columns, step), epilogue = plan.tile, problem.epilogue
     a_type, b_type = problem.a.data.dtype, problem.b.data.dtype
-    terms = {name: getattr(epilogue, name) for name in TERMS} | {"out": problem.out}
     run = _RUN_SUMS // 2 if epilogue.is_gated else _RUN_SUMS
     is_in_runs = sizes.n % _RUN_SUMS == 0
+    fields, of_epilogue = epilogue_of(problem, 1, lambda term: is_in_runs and _has_dense_rows(term, run))
     shared = shared_bytes(rows, columns, plan.stages)
     defines = {
         "TILE_ROWS": rows,
@@ -64,30 +61,17 @@ def sm90_launch(problem: Problem, interleave: int, sizes: Sizes, plan: GemmPlan,
         "A_ENTRY": C_TYPES[a_type],
         "B_ENTRY": C_TYPES[b_type],
         "SUMS_IN_REGISTERS": int(sums_in_registers(plan.dtype, plan.precision, device)),
-        "ACTIVATION": epilogue.activation or "none",
         "IS_GATED": int(epilogue.is_gated),
-        **{name.upper(): _type_of(term, is_in_runs and _has_dense_rows(term, run)) for name, term in terms.items()},
+        **of_epilogue,
         **wgmma_defines(rows, b_type, a_type),
     }
     a = interleaved_map(problem.a, (sizes.m, sizes.k), (rows, step), 1)
     b = interleaved_map(problem.b, (sizes.n, sizes.k), (columns, step), interleave)
     tasks = sizes.tiles(rows, columns) * plan.split_k
-    fields = Sm90Epilogue(**{name: _fields_of(term) for name, term in terms.items()})
     kernel = Kernel(_SOURCE, "gemm_sm90", tuple(defines.items()), uses_pdl=True, records=(Sm90Gemm,))
     launch = Launch(kernel, min(tasks, device.sm_count), WARP * plan.warps, shared)
     return launch.given(Sm90Gemm(a, b, sizes.m, sizes.n, sizes.k, plan.split_k, tasks, fields))
 
 
-def _type_of(term: Matrices, is_dense: bool) -> str:
-    if term.data is None:
-        return "Absent"
-    return "Number" if isinstance(term.data, Number) else f"MatrixTerm<{C_TYPES[term.data.dtype]}, {int(is_dense)}>"
-
-
 def _has_dense_rows(term: Matrices, run: int) -> bool:
     return term.column_stride == 1 and term.data.is_aligned and (term.row_stride or 0) % run == 0
-
-
-def _fields_of(term: Matrices) -> tuple[Any, ...]:
-    fields = term.data, term.row_stride, term.column_stride
-    return tuple(field.value if isinstance(field, Count) else field or 0 for field in fields)

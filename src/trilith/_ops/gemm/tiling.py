@@ -31,6 +31,8 @@ def tiles(sizes: Sizes, arithmetic: Arithmetic, choice: Tile | str | None) -> li
     """The candidates. `choice` is a tile, or one of `TILE_SHAPES`."""
     if isinstance(choice, tuple):
         return [choice] if is_allowed(choice, arithmetic) else []
+    if choice is None and arithmetic.only_tile:
+        return [arithmetic.only_tile]
     return [
         (rows, columns, _step(rows, columns, sizes.k, arithmetic))
         for rows, columns in itertools.product(TILE_SIDES, repeat=2)

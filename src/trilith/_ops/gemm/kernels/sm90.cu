@@ -4,83 +4,14 @@
 // The tensor core computes the tile's transpose. Its free side is then the rows, which may be any multiple of 8.
 #include "_kernels/pipeline.cuh"
 #include "_kernels/ptx_sm90.cuh"
+#include "_ops/gemm/kernels/epilogue.cuh"
 
-inline float widen(float x) { return x; }
-inline float widen(double x) { return x; }
-inline void narrow(Run<float, 2>& to, float x, float y) { to = {x, y}; }
-
-// The kinds of operand that an epilogue reads or writes. Each takes three words of the kernel's argument.
-struct Absent {
-  static constexpr bool kIsGiven = false;
-  using Entry = float;
-  Index unused[3];
-
-  float at(int, int) const { return 0; }
-  template <int kCount> Run<float, kCount> load(Index, int, int) const { return {}; }
-};
-
-struct Number {
-  static constexpr bool kIsGiven = true;
-  double value;
-  Index unused[2];
-
-  float at(int, int) const { return value; }
-};
-
-// If dense, its rows are contiguous and aligned, and made of whole runs.
-template <class T, bool kIsDense> struct MatrixTerm {
-  static constexpr bool kIsGiven = true;
-  using Entry = T;
-  T* data;
-  Index row_stride, column_stride;
-
-  Index offset_of(Index row, int column) const { return row * row_stride + (kIsDense ? 1 : column_stride) * column; }
-  float at(int row, int column) const { return widen(data[offset_of(row, column)]); }
-
-  // Past the last of `columns`, any entry will do.
-  template <int kCount> Run<T, kCount> load(Index row, int first, int columns) const {
-    Run<T, kCount> run;
-    if constexpr (kIsDense) run = *aligned_as<decltype(run)>(data + offset_of(row, min(first, columns - kCount)));
-    else for (int i = 0; i < kCount; ++i) run.at[i] = data[offset_of(row, min(first + i, columns - 1))];
-    return run;
-  }
-
-  template <int kCount> void store(Index row, int first, int columns, Run<float, kCount> values) const {
-    Index offset = offset_of(row, first);
-    fence_operand(values.at), fence_operand(offset);  // what is left to the branch is so short that rows can overlap
-    Run<Run<T, 2>, kCount / 2> pairs;
-    for (int i = 0; i < kCount / 2; ++i) narrow(pairs.at[i], values.at[2 * i], values.at[2 * i + 1]);
-    if constexpr (kIsDense) {
-      if (first < columns) *aligned_as<decltype(pairs)>(data + offset) = pairs;
-    } else {
-      for (int i = 0; i < kCount; ++i)
-        if (first + i < columns) data[offset + i * column_stride] = pairs.at[i / 2].at[i % 2];
-    }
-  }
-};
-
-enum class Activation { none, relu, gelu_tanh, silu };
-
-constexpr Activation kActivation = Activation::ACTIVATION;
 constexpr bool kIsGated = IS_GATED;  // then gates and ups take turns, and each pair gives one result
 constexpr int kRunSums = 4, kRunResults = kIsGated ? 2 : 4;
 
-// It computes what kernels/epilogue.py does. Only row_scale and addend change from row to row.
-struct Sm90Epilogue {
-  FIELDS_OF(Sm90Epilogue, alpha, row_scale, column_scale, bias, gate, beta, addend, out_scale, out);
-};
-
-inline float activated(float x) {
-  constexpr float kGeluSlope = 1.5957691216057308f, kGeluCubic = 0.044715f;
-  if (kActivation == Activation::relu) return x < 0 ? 0 : x;  // keeps NaN
-  if (kActivation == Activation::silu) return quotient(x, 1 + __expf(-x));
-  if (kActivation == Activation::gelu_tanh) return quotient(x, 1 + __expf(-x * kGeluSlope * (1 + x * x * kGeluCubic)));
-  return x;
-}
-
-// A thread's four columns of the product, and the terms that all their rows share.
+// A thread's four columns of the product, and the terms that all their rows share: all but row_scale and addend.
 class EpilogueColumns {
-  const Sm90Epilogue& epilogue;
+  const CudaEpilogue& epilogue;
   const int first_result, results;
   const float alpha = epilogue.alpha.at(0, 0), beta = epilogue.beta.at(0, 0), out_scale = epilogue.out_scale.at(0, 0);
   float column_scales[kRunSums], biases[kRunSums], gates[kRunResults];
@@ -91,7 +22,7 @@ class EpilogueColumns {
     Run<ADDEND::Entry, kRunResults> addends;
   };
 
-  EpilogueColumns(const Sm90Epilogue& epilogue, int first, int columns)
+  EpilogueColumns(const CudaEpilogue& epilogue, int first, int columns)
       : epilogue(epilogue), first_result(kIsGated ? first / 2 : first), results(kIsGated ? columns / 2 : columns) {
     for (int i = 0; i < kRunSums; ++i) {
       const int turn = min(first + i, columns - 1), column = kIsGated ? turn / 2 + turn % 2 * results : turn;
@@ -105,30 +36,29 @@ class EpilogueColumns {
   }
 
   void finish(Index row, bool is_owned, Run<float, kRunSums> sums, const RowTerms& terms) const {
-    for (int i = 0; i < kRunSums; ++i) sums.at[i] = scaled_and_biased(sums.at[i], i, terms.scale);
+    for (int i = 0; i < kRunSums; ++i)
+      sums.at[i] = scaled_and_biased(sums.at[i], alpha, terms.scale, column_scales[i], biases[i]);
     Run<float, kRunResults> values;
     for (int i = 0; i < kRunResults; ++i) {
-      float value = kIsGated ? activated(sums.at[2 * i]) * sums.at[2 * i + 1] : activated(sums.at[i]);
-      if (GATE::kIsGiven) value *= gates[i];
-      value = plus_addend(value, widen(terms.addends.at[i]));
-      values.at[i] = OUT_SCALE::kIsGiven ? quotient(value, out_scale) : value;
+      const float value = kIsGated ? activated(sums.at[2 * i]) * sums.at[2 * i + 1] : activated(sums.at[i]);
+      values.at[i] = gated_and_added(value, gates[i], alpha, beta, widen(terms.addends.at[i]), out_scale);
     }
-    epilogue.out.store(row, first_result, is_owned ? results : 0, values);
+    store(row, is_owned ? results : 0, values);
   }
 
  private:
-  float scaled_and_biased(float sum, int i, float row_scale) const {
-    if (ALPHA::kIsGiven) sum *= alpha;
-    if (ROW_SCALE::kIsGiven) sum *= row_scale;
-    if (COLUMN_SCALE::kIsGiven) sum *= column_scales[i];
-    return BIAS::kIsGiven ? sum + biases[i] : sum;
-  }
-
-  // A zero alpha or beta leaves out what it multiplies, even NaN.
-  float plus_addend(float value, float addend) const {
-    if (BETA::kIsGiven) addend = beta == 0 ? 0 : addend * beta;
-    if (ALPHA::kIsGiven && alpha == 0) return addend;
-    return ADDEND::kIsGiven ? value + addend : value;
+  void store(Index row, int columns, Run<float, kRunResults> values) const {
+    const OUT& out = epilogue.out;
+    Index offset = out.offset_of(row, first_result);
+    fence_operand(values.at), fence_operand(offset);  // what is left to the branch is so short that rows can overlap
+    Run<Run<OUT::Entry, 2>, kRunResults / 2> pairs;
+    for (int i = 0; i < kRunResults / 2; ++i) narrow(pairs.at[i], values.at[2 * i], values.at[2 * i + 1]);
+    if constexpr (OUT::kIsDense) {
+      if (first_result < columns) *aligned_as<decltype(pairs)>(out.data + offset) = pairs;
+    } else {
+      for (int i = 0; i < kRunResults; ++i)
+        if (first_result + i < columns) out.data[offset + i * out.column_stride] = pairs.at[i / 2].at[i % 2];
+    }
   }
 };
 

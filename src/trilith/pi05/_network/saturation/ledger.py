@@ -70,5 +70,5 @@ def _build(_: DeviceInfo, actions: Operand, words: Operand) -> Program:
     from trilith.pi05._network.saturation.kernels import BLOCK, saturation_kernel
 
     (count,) = words.shape
-    arguments = actions.data, words.data, Count(count, counts_vectors=True)
+    arguments = actions.data, words.data, Count(count, ALIGNMENT)
     return Program(triton_launch(saturation_kernel, divide_up(count, BLOCK.value), *arguments, warps=8))
