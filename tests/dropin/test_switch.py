@@ -43,11 +43,13 @@ def test_matmul_must_be_a_flag():
         trilith.accelerate(matmul="no")
 
 
-def test_only_large_and_fat_products_pay(device):
-    def pays(m, n, k):
-        return not rules.objection_to_product(*(torch.empty((), device=device).expand(x) for x in ((m, k), (k, n))))
+def test_only_large_and_fat_products_and_large_batches_of_tiny_ones_pay(device):
+    def pays(m, n, k, *batch):
+        a, b = (torch.empty((), device=device).expand(*batch, *shape) for shape in ((m, k), (k, n)))
+        return not rules.objection_to_product(a, b)
 
-    assert pays(4096, 4096, 4096)
+    assert all([pays(4096, 4096, 4096), pays(128, 128, 128, 2048), pays(2, 16, 3, 100_000)])
+    assert not any([pays(1024, 1024, 1024), pays(4, 4, 4, 2000), pays(4, 17, 4, 100_000), pays(4, 4, 100_000)])
     assert not any([pays(64, 64, 64), pays(1 << 16, 1 << 16, 8), pays(1 << 16, 1, 1 << 16)])
 
 

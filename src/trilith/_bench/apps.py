@@ -22,7 +22,7 @@ STOCK = "torch"
 _GP_INPUTS = 8
 _GP_STEPS_A_ROUND = 2
 _MLP_LAYERS = 4
-_MLP_STEPS_A_ROUND = 8
+_MLP_STEPS_A_ROUND = 32  # the first few after `accelerate` has registered its kernels are slow
 _OVERHEAD_ENTRIES_A_ROUND = 1 << 16
 
 _Pair = tuple[Tensor, Tensor]

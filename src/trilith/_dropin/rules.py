@@ -15,9 +15,12 @@ from trilith._torch.internals import precision_of_products
 
 _TYPES = (torch.float32, torch.float64)
 
-# Only a large and fat product earns back its packing, and the way through Python.
-_MIN_PRODUCT_SIDE = 512
-_MIN_PRODUCT_TERMS = 1 << 31
+# Amid a program's other work, the way through Python costs the host tens of microseconds. A product must save the GPU
+# several times that, and be of a kind that wins throughout: fat, or a large batch of tiny matrices.
+_MIN_PRODUCT_SIDE = 128
+_MIN_PRODUCT_TERMS = 1 << 32
+_TINY_SIDES = range(2, 17)
+_MIN_TINY_BATCH = 1 << 15
 
 # Any other GPU gets only what its data sheet leaves in no doubt.
 _MEASURED_GPU = (9, 0)
@@ -58,13 +61,10 @@ def objection_to_product(a: Tensor, b: Tensor) -> str | None:
     """For `mm` and `bmm`."""
     if a.dtype is not torch.float32:
         return "type"
-    if (
-        (entries := a.numel()) < _MIN_PRODUCT_SIDE * _MIN_PRODUCT_SIDE
-        or len(right := b.shape) < 2
-        or entries * right[-1] < _MIN_PRODUCT_TERMS
-        or len(left := a.shape) < 2
-        or min(left[-2], left[-1], right[-1]) < _MIN_PRODUCT_SIDE
-    ):
+    if (entries := a.numel()) < _MIN_PRODUCT_SIDE * _MIN_PRODUCT_SIDE or len(right := b.shape) < 2:
+        return "size"
+    is_fat = entries * right[-1] >= _MIN_PRODUCT_TERMS and min(*a.shape[-2:], right[-1]) >= _MIN_PRODUCT_SIDE
+    if not (is_fat or (right[0] >= _MIN_TINY_BATCH and _are_tiny(a, b))):
         return "size"
     if precision_of_products() not in ("none", "ieee"):
         return "TF32"
@@ -78,6 +78,10 @@ def objection_to_product(a: Tensor, b: Tensor) -> str | None:
 def objection_to_addmm(_addend: Tensor, a: Tensor, b: Tensor) -> str | None:
     """For `addmm` and `baddbmm`."""
     return objection_to_product(a, b)
+
+
+def _are_tiny(a: Tensor, b: Tensor) -> bool:
+    return a.ndim == b.ndim == 3 and all(side in _TINY_SIDES for side in (*a.shape[1:], b.shape[2]))
 
 
 def _solve_wins_unmeasured(a: Tensor, b: Tensor, capability: tuple[int, int]) -> bool:
