@@ -210,6 +210,8 @@ def test_each_variant_compiles_with_hopper_s_instructions(monkeypatch, case):
         assert "DMMA.16x8" in code
     else:
         assert code.count("HGMMA") == 6 * code.count("WARPGROUP.DEPBAR") > 0
+        shared_out = 2048 // variant.warps // 8 * 8  # with fewer registers, warps that ask for more would wait for ever
+        assert f"REG:{shared_out} " in machine_code(image_of(kernel, "sm_90a"), "-res-usage")
 
 
 FAULTS = {

@@ -31,7 +31,7 @@ def _product(ours: Callable[[Tensor], Tensor], shape: Shape, dtype: torch.dtype,
 _PRODUCT = Suite(
     name="host-matmul",
     dimensions=("n",),
-    shapes=((64,), (512,), (1024,)),
+    shapes=((64,), (1024,), (2048,)),
     cpu_shapes=((16,),),
     dtypes=(torch.float32,),
     baselines=("torch",),
