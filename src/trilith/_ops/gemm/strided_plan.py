@@ -23,7 +23,7 @@ _MIN_DEPTH_TO_SPLIT = 64  # over fewer slices, what bf16x3_sm90.cu gives back wo
 _SIMT_THREADS_PER_SM = 768
 
 # On an H100, in microseconds.
-_BYTES_PER_SM = 2.9e6 / 132
+_MEMORY_BYTES_PER_SM, _L2_BYTES_PER_SM = 2.9e6 / 132, 6e6 / 132
 _REDUCTION = 4  # half of it for the host, which has a second launch to make
 _REDUCED_BYTES = 4.5e6
 
@@ -67,7 +67,6 @@ VARIANTS = {
         Variant(_DMMA, (32, 32, 16), 2, 3, 6, Costs(2.4, 0.2, 0.13, 0.1, 1.6)),
         Variant(_DMMA, (32, 32, 32), 4, 3, 3, Costs(2.0, 0.32, 0.24, 0.32, 1.3)),
         Variant(_DMMA, (64, 64, 16), 4, 4, 2, Costs(1.7, 0.5, 0.315, 0.84, 1.3)),
-        Variant(_DMMA, (128, 64, 16), 4, 3, 2, Costs(1.6, 0.85, 0.56, 1.4, 1.3)),
         Variant(_DMMA, (128, 128, 16), 8, 3, 1, Costs(1.6, 1.11, 1.11, 3.4, 1.22)),
     ),
 }
@@ -125,7 +124,9 @@ def microseconds(variant: Variant, parts: int, sizes: Sizes, dtype: torch.dtype,
     a_step = max(divide_up(tasks, variant.blocks_per_sm) * costs.chain, tasks * costs.step)
     is_ragged = (k | n) * dtype.itemsize % 16 != 0
     working = (steps * a_step + tasks * costs.task) * (costs.ragged if is_ragged else 1)
-    moving = batch * (m * k + n * k + m * n) * dtype.itemsize / (_BYTES_PER_SM * device.sm_count)
+    from_memory = batch * (m * k + n * k + m * n) / _MEMORY_BYTES_PER_SM
+    from_l2 = batch * k * (m * divide_up(n, columns) + n * divide_up(m, rows)) / _L2_BYTES_PER_SM
+    moving = max(from_memory, from_l2) * dtype.itemsize / device.sm_count
     reducing = _REDUCTION + batch * m * n * (parts + 4) * dtype.itemsize / _REDUCED_BYTES if parts > 1 else 0
     return costs.start + math.pow(working**4 + moving**4, 1 / 4) + reducing  # the two overlap, but not quite
 
