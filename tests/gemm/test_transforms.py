@@ -61,6 +61,21 @@ def test_vmap_over_any_argument(any_device):
     torch.testing.assert_close(only_bias, x @ weights[:, 0].mT + biases[:, None])
 
 
+@pytest.mark.parametrize(("members", "n"), [(3, 4), (40, 1), (40, 50)])
+def test_vmap_gives_each_vector_its_own_scalars(device, members, n):
+    """The vectors become the rows of one matrix, and so a scalar differs from row to row."""
+    x, weight, c = (random(*shape, dtype=torch.float32, device=device) for shape in ((members, 1, 20), (n, 20), (n,)))
+    scalars = torch.arange(1.0, members + 1, device=device)
+    exact, each = x.double() @ weight.double().T, scalars[:, None, None]
+
+    def layer(x, scalar):
+        return trilith.linear(x, weight, residual=c, beta=scalar - 1, out_scale=scalar)
+
+    assert_rounded_once(torch.vmap(layer)(x, scalars), ((each - 1) * c.double() + exact) / each)
+    scaled = torch.vmap(lambda x, alpha: trilith.blas.gemm(x, weight.T, alpha=alpha))(x, scalars - 1)
+    assert_rounded_once(scaled, (each - 1) * exact)
+
+
 def test_the_operator_passes_pytorch_s_own_checks():
     a, b = (torch.randn(shape, requires_grad=True) for shape in ((2, 3, 4), (4, 5)))
     assert set(torch.library.opcheck(torch.ops.trilith.matmul, (a, b, a.dtype, "full", None)).values()) == {"SUCCESS"}

@@ -101,11 +101,12 @@ struct CudaEpilogue {
             beta.of(m),  addend.of(m),    out_scale.of(m),    out.of(m)};
   }
 
-  // The result's entry in row i and column j, unless the activation is gated.
+  // The result's entry in row i and column j, unless the activation is gated. Under vmap, each row may be a member
+  // of the batch, with scalars of its own.
   Scalar result_at(int i, int j, Scalar sum) const {
-    const Scalar factor = alpha.at(0, 0);
+    const Scalar factor = alpha.at(i, 0);
     const Scalar value = scaled_and_biased(sum, factor, row_scale.at(i, j), column_scale.at(i, j), bias.at(i, j));
-    return gated_and_added(activated(value), gate.at(i, j), factor, beta.at(0, 0), addend.at(i, j), out_scale.at(0, 0));
+    return gated_and_added(activated(value), gate.at(i, j), factor, beta.at(i, 0), addend.at(i, j), out_scale.at(i, 0));
   }
 };
 
