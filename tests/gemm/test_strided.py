@@ -155,6 +155,18 @@ def test_a_plan_for_a_kernel_that_cannot_take_the_product_gives_way(emulator):
         trilith.matmul(x[:4, :4], x[:4, :4], plan=tiny)
 
 
+def test_a_plan_whose_parts_32_bits_cannot_count_is_not_followed(monkeypatch):
+    x, short = torch.empty((), dtype=torch.half).expand(2**32), trilith.plan_gemm(1, 1, 99, torch.half, device="sm_90")
+    kernels = []
+    for given in (short, None):
+        monkeypatch.setattr(launcher, "current", recorder := Recorder("sm_90"))
+        trilith.matmul(x, x, plan=given)
+        kernels.append(recorder.kernels)
+    assert kernels[0] == kernels[1]
+    with pytest.raises(trilith.ArgumentError, match="cannot run that"):
+        trilith.matmul(x[:99], x[:99], plan=dataclasses.replace(short, split_k=2**24))
+
+
 def test_division_by_a_product_is_exact(seed):
     pick = picking.Random(seed)
     for value in (1, 2, 3, 7, 255, 2**30 - 1, 2**30, *(pick.randrange(1, 2**30) for _ in range(200))):

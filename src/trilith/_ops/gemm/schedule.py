@@ -19,7 +19,7 @@ from trilith._ops.gemm.plan import GemmPlan, Layout, choose_plan, plan_from
 from trilith._ops.gemm.product import GATED_ACTIVATIONS, TERMS, GemmKernel, Product, Sizes
 from trilith._ops.gemm.sm90_launch import sm90_launch, suits_sm90
 from trilith._ops.gemm.strided_launch import is_transposed, strided_kernels, strided_program
-from trilith._ops.gemm.strided_plan import can_take
+from trilith._ops.gemm.strided_plan import can_take, least_parts
 from trilith._ops.gemm.tiling import RESERVED_SHARED_BYTES
 from trilith._rounding import round_up
 from trilith._tensor.dtypes import sum_type
@@ -62,7 +62,7 @@ def _plan_for(
     kernels |= {GemmKernel.SM90} if suits_sm90(problem) else set()
     if product.plan:
         plan = plan_from(tuple(product.plan), dtype, precision, device)
-        if plan._kernel in kernels:
+        if plan._kernel in kernels and (plan._kernel is not GemmKernel.SIMT or plan.split_k >= least_parts(sizes)):
             return plan
         if plan._kernel is GemmKernel.SM90:
             return plan._for_triton()

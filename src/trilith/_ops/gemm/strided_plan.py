@@ -16,6 +16,8 @@ THREADS = 256
 GROUP_ROWS = 4
 """The entries of a task of simt.cu."""
 PLANE_STAGES = 2
+MAX_PARTS = 1 << 19
+"""Of split-K. Each has at least one step, and 32 bits must count their depths."""
 
 _MAX_COUNT = 1 << 30  # of anything that the kernels count in 32 bits
 _MAX_TINY_DEPTH = 32
@@ -89,6 +91,11 @@ def can_take(kernel: GemmKernel, sizes: Sizes) -> bool:
     return is_deep_enough and max(m, n, k, sizes.tiles(BLOCK, BLOCK)) < _MAX_COUNT
 
 
+def least_parts(sizes: Sizes) -> int:
+    """With fewer, 32 bits could not count a part's depth."""
+    return divide_up(sizes.k, _MAX_COUNT)
+
+
 def shared_bytes(variant: Variant, dtype: torch.dtype, transposed: tuple[int, int]) -> int:
     """The size of the kernel's `SharedStorage`."""
     rows, columns, step = variant.tile
@@ -143,7 +150,7 @@ def simt_shape(sizes: Sizes, dtype: torch.dtype, is_along_depth: bool, device: D
     shares_rows = is_along_depth or sizes.m * sizes.n < BLOCK
     lanes = _lanes(max(wanted, min(k // (2 * run), WARP)) if shares_rows else min(wanted, 4), k, dtype)
     parts = min(4 * wanted // lanes, k // (2 * run * lanes)) if lanes < wanted and k > 4 * run * lanes else 1
-    return lanes, max(parts, divide_up(k, _MAX_COUNT))
+    return lanes, max(parts, least_parts(sizes))
 
 
 def reduction_lanes(sizes: Sizes, dtype: torch.dtype, device: DeviceInfo) -> int:
