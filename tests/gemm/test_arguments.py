@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -22,10 +23,6 @@ REFUSALS = [
     (lambda: matmul(X, W), r"shapes \(4, 3\) and \(6, 3\), which cannot"),
     (lambda: matmul(ones(3), ones(4)), r"shapes \(3,\) and \(4,\), which cannot"),
     (lambda: matmul(X, W.mT, out_dtype="float32"), "out_dtype is 'float32'"),
-    (lambda: matmul(X, W.mT, plan=replace(plan(), split_k=0)), "split_k=0.* cannot run"),
-    (lambda: matmul(X, W.mT, plan=replace(plan(), tile=(48, 64, 32))), r"tile=\(48, 64, 32\).* cannot run"),
-    (lambda: matmul(X, W.mT, plan=replace(plan(), warps=12)), "warps=12.* cannot run"),
-    (lambda: matmul(X, W.mT, plan=replace(plan(), stages=99)), "stages=99.* cannot run"),
     (lambda: linear(X, W, beta=None), "beta is None"),
     (lambda: matmul(ones(2, 1, 1), ones(3, 1, 1)), "cannot be multiplied"),
     (lambda: matmul(ones(), X), "a has shape .*at least 1"),
@@ -69,6 +66,14 @@ REFUSALS = [
 def test_a_bad_argument_is_refused_before_any_launch(emulator, call, message):
     with pytest.raises(trilith.ArgumentError, match=message):
         call()
+    assert emulator.launches == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half], ids=["a CUDA kernel", "Triton's"])
+@pytest.mark.parametrize(("field", "value"), [("split_k", 0), ("tile", (48, 64, 32)), ("warps", 7), ("stages", 99)])
+def test_a_plan_that_was_changed_to_what_cannot_run_is_refused(emulator, dtype, field, value):
+    with pytest.raises(trilith.ArgumentError, match=re.escape(f"{field}={value}") + ".* cannot run"):
+        matmul(X.to(dtype), W.mT.to(dtype), plan=replace(plan(dtype), **{field: value}))
     assert emulator.launches == []
 
 
