@@ -99,9 +99,11 @@ def test_a_captured_graph_reads_new_data_and_new_scalars(n):
 RAGGED_SIZES = """
 import torch, trilith
 halves = [(9, 1002, 8200, torch.half), (531, 1002, 4104, torch.half)]
-for m, n, k, dtype in [*halves, (1330, 1302, 1043, torch.float32), (701, 703, 333, torch.float32)]:
+wide = [(1330, 1302, 1043), (701, 703, 333), (17, 35, 5001), (1, 1, 100003), (1, 1001, 333)]
+for m, n, k, dtype in [*halves, *((*sizes, dtype) for sizes in wide for dtype in (torch.float32, torch.float64))]:
     x, weight, residual = (torch.ones(shape, dtype=dtype, device="cuda") for shape in ((m, k), (n, k), (m, n)))
     assert (trilith.linear(x, weight, residual=residual, beta=8, out=residual) == k + 8).all()
+assert (trilith.matmul(torch.ones(1001, 3, 5, device="cuda"), torch.ones(1001, 5, 7, device="cuda")) == 5).all()
 """
 
 

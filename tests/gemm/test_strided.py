@@ -123,6 +123,13 @@ def test_batches_of_tiny_matrices(device, dtype, seed):
         assert_only_wrote(out)
 
 
+@pytest.mark.parametrize(("order", "entry"), [(4, "gemm_tiny"), (16, "gemm_dmma")])
+def test_a_batch_is_folded_into_rows_unless_its_shared_factor_is_very_small(monkeypatch, order, entry):
+    monkeypatch.setattr(launcher, "current", recorder := Recorder("sm_90"))
+    trilith.matmul(torch.empty(1000, order, order), torch.empty(order, order))
+    assert [kernel.entry for kernel in recorder.kernels] == [entry]
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=type_name)
 def test_dot_products_and_vectors(device, dtype, seed):
     pick = picking.Random(seed)

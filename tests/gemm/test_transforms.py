@@ -61,7 +61,7 @@ def test_vmap_over_any_argument(any_device):
     torch.testing.assert_close(only_bias, x @ weights[:, 0].mT + biases[:, None])
 
 
-@pytest.mark.parametrize(("members", "n"), [(3, 4), (40, 1), (40, 50)])
+@pytest.mark.parametrize(("members", "n"), [(3, 4), (40, 1), (40, 3), (40, 50)])
 def test_vmap_gives_each_vector_its_own_scalars(device, members, n):
     """The vectors become the rows of one matrix, and so a scalar differs from row to row."""
     x, weight, c = (random(*shape, dtype=torch.float32, device=device) for shape in ((members, 1, 20), (n, 20), (n,)))

@@ -83,7 +83,7 @@ def plan_from(numbers: tuple[int, ...], dtype: torch.dtype, precision: Precision
 
 def _can_run(plan: GemmPlan, device: DeviceInfo) -> bool:
     """Whether a plan is sound: a caller may have changed its fields."""
-    if plan._kernel >= GemmKernel.TINY:
+    if plan._kernel.is_strided:
         is_split_well = 1 <= plan.split_k <= (1 if plan._kernel is GemmKernel.TINY else strided_plan.MAX_PARTS)
         return is_split_well and replace(plan, split_k=1) in _strided_plans(plan.dtype, plan.precision, device)
     allowed_planes = (0, _PLANES[plan.precision]) if plan.dtype == torch.float32 else (0,)

@@ -63,7 +63,7 @@ Tile = tuple[int, int, int]
 
 
 class GemmKernel(enum.IntEnum):
-    """The kernels that compute a product. From `TINY` on they are strided: one compilation takes any strides."""
+    """The kernels that compute a product."""
 
     TRITON = 0
     SM90 = 1
@@ -71,6 +71,11 @@ class GemmKernel(enum.IntEnum):
     SIMT = 3
     DMMA = 4
     BF16X3 = 5
+
+    @property
+    def is_strided(self) -> bool:
+        """Whether one compilation takes any strides."""
+        return self not in (GemmKernel.TRITON, GemmKernel.SM90)
 
 
 class Sizes(NamedTuple):

@@ -32,6 +32,7 @@ _SHORT_STEP = 32
 _MAX_PROGRAMS = 1 << 30
 _MAX_PARTIAL_SUMS = 1 << 24
 _FEW_PARTIAL_SUMS = 1 << 16
+_MAX_ENTRIES_TO_REREAD = 64  # tiny.cu reads a shared `b` once for each member, and up to here is quicker than tiles
 _THIN_ROWS = 64  # up to here a product's time is that of reading its other operand
 
 
@@ -40,7 +41,9 @@ def multiply(
 ) -> Program:
     """The product of `a` and `b` as they are, and its epilogue."""
     operands = Operands(out, a=product.a, b=product.b, **{name: getattr(product, name) for name in TERMS})
-    if not (product.a_triangle or product.out_triangle or listed):
+    (m, n), k = out.shape[-2:], product.b.shape[-2]
+    stays_tiny = n * k <= _MAX_ENTRIES_TO_REREAD and can_take(GemmKernel.TINY, Sizes(m, n, k, operands.members))
+    if not (product.a_triangle or product.out_triangle or listed or stays_tiny):
         operands.fold_batch_into_rows(shared="b")
     problem = _problem(operands, product, listed, offsets)
 
@@ -48,7 +51,7 @@ def multiply(
     plan = _plan_for(problem, sizes, product, operands.are_small, not listed, device)
     if plan.split_k > 1 and plan.split_k * sizes.tiles(1, 1) > _MAX_PARTIAL_SUMS:
         raise ArgumentError(f"plan has split_k {plan.split_k}, but a result this large needs a plan without")
-    if plan._kernel >= GemmKernel.TINY:
+    if plan._kernel.is_strided:
         return strided_program(problem, sizes, plan, device)
     return _program_of(problem, sizes, plan, device)
 

@@ -164,9 +164,10 @@ def _transposed(problem: Problem) -> Problem:
 
 def _tiny_launch(problem: Problem, sizes: Sizes, plan: GemmPlan, device: DeviceInfo) -> Launch:
     (record, defines), (m, n, k, batch) = _record_of(problem, sizes, 1, 1, least_axes=1), sizes
-    kernel = _kernel("tiny.cu", "gemm_tiny", TinyGemm, defines | {"THREADS": THREADS, "PASSES": _TINY_PASSES}, device)
     members = THREADS // max(m * k, n * k, m * n)
     shared_bytes = 3 * THREADS * _TINY_PASSES * sum_type(plan.dtype).itemsize
+    defines |= {"THREADS": THREADS, "PASSES": _TINY_PASSES, "SHARED_BYTES": shared_bytes}
+    kernel = _kernel("tiny.cu", "gemm_tiny", TinyGemm, defines, device)
     walks = Walk.over(problem.a, m, k), Walk.over(problem.b, n, k), Walk.over(problem.out, m, n)
     launch = Launch(kernel, divide_up(batch, members * _TINY_PASSES), THREADS, shared_bytes)
     return launch.given(TinyGemm(record, *walks, members))
@@ -197,6 +198,7 @@ def _tiled_launch(problem: Problem, sizes: Sizes, plan: GemmPlan, device: Device
     record, defines = _record_of(problem, sizes, plan.split_k, step)
     defines |= {"TILE_ROWS": rows, "TILE_COLUMNS": columns, "TILE_DEPTH": step, "COPY_STAGES": plan.stages}
     defines |= {"A_IS_TRANSPOSED": transposed[0], "B_IS_TRANSPOSED": transposed[1], "SHARED_BYTES": shared_bytes}
+    defines |= {"BAND_TILES": _BAND_TILES}
     if plan._kernel is GemmKernel.DMMA:
         defines |= {"REAL": "double", "WARPS": plan.warps, "BLOCKS_PER_SM": blocks_per_sm}
         kernel = _kernel("dmma.cu", "gemm_dmma", TiledGemm, defines, device)

@@ -21,7 +21,7 @@ MAX_PARTS = 1 << 19
 
 _MAX_COUNT = 1 << 30  # of anything that the kernels count in 32 bits
 _MAX_TINY_DEPTH = 32
-_MIN_DEPTH_TO_SPLIT = 64  # over fewer slices, what bf16x3_sm90.cu gives back would not average out
+_MIN_DEPTH_FOR_PLANES = 64  # over fewer slices, what bf16x3_sm90.cu gives back would not average out
 _SIMT_THREADS_PER_SM = 768
 
 # On an H100, in microseconds.
@@ -87,7 +87,7 @@ def can_take(kernel: GemmKernel, sizes: Sizes) -> bool:
         return max(m * n, m * k, n * k) <= THREADS and 0 < k <= _MAX_TINY_DEPTH and batch < _MAX_COUNT
     if kernel is GemmKernel.SIMT:
         return min(m, n) == 1 and max(m, n, batch * divide_up(m * n, GROUP_ROWS)) < _MAX_COUNT
-    is_deep_enough = kernel is _DMMA or k >= _MIN_DEPTH_TO_SPLIT
+    is_deep_enough = kernel is _DMMA or k >= _MIN_DEPTH_FOR_PLANES
     return is_deep_enough and max(m, n, k, sizes.tiles(BLOCK, BLOCK)) < _MAX_COUNT
 
 

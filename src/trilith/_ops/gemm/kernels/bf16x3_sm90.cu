@@ -200,7 +200,7 @@ template <class Stage> class Mainloop {
 };
 
 template <class Stage> void consume(const TiledGemm& arguments, SharedStorage& shared, int warp) {
-  Mainloop<Stage> mainloop(shared, arguments.tasks >> 32);
+  Mainloop<Stage> mainloop(shared, arguments.tasks >> 32);  // zero, which the compiler cannot know
   for (int number = blockIdx.x; number < int(arguments.tasks); number += gridDim.x) {
     Sums sums;
     const WorkTile started(arguments, number);

@@ -4,7 +4,7 @@
 
 constexpr int kTileRows = TILE_ROWS, kTileColumns = TILE_COLUMNS, kStep = TILE_DEPTH;
 constexpr int kRowBlocks = kTileRows / kBlock, kColumnBlocks = kTileColumns / kBlock, kSlices = kStep / kBlock;
-constexpr int kBandTiles = 8;
+constexpr int kBandTiles = BAND_TILES;
 
 struct TiledGemm { FIELDS_OF(TiledGemm, problem, has_vectors, tiles, band_tiles, last_band, tasks); };
 

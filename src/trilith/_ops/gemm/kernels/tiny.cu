@@ -27,6 +27,7 @@ using Rows = Scalar[kPasses][kThreads * 3 / 2];
 struct SharedStorage {
   Rows a, b;
 };
+static_assert(sizeof(SharedStorage) == SHARED_BYTES);
 
 // Calls `visit(pass, member)` for a thread's members.
 template <class Visit> void for_each_member(const TinyGemm& arguments, int own, Visit visit) {
