@@ -49,6 +49,10 @@ class NotPositiveDefiniteError(TrilithError, torch.linalg.LinAlgError):  # type:
     """A matrix has no Cholesky factor."""
 
 
+class SingularMatrixError(TrilithError, torch.linalg.LinAlgError):  # type: ignore[name-defined, misc]
+    """A matrix's LU factorisation has a pivot that is zero."""
+
+
 def require_extra(extra: str, *modules: str) -> None:
     """Raise if any of these modules, which that extra installs, is missing."""
     for module in modules:

@@ -12,7 +12,6 @@ from rules import references
 from support.transformer import PLAIN, have_equal_bits, tensors_in
 from torch.utils._pytree import tree_map_only
 
-import trilith
 from trilith._jit import launcher
 
 
@@ -47,7 +46,7 @@ class Call(NamedTuple):
             results = self.map(lambda x: x.to("cpu", copy=True)).results()
         rooms = [torch.full_like(x, torch.nan if x.is_floating_point() else -1) for x in results]
         rooms = [room.to(self.tensors()[0].device) for room in rooms]
-        out = tuple(rooms) if self.function.__name__.endswith("_ex") else rooms[0]
+        out = tuple(rooms) if self.function.__name__.endswith(("_ex", "lu_factor")) or len(rooms) == 3 else rooms[0]
         return self.given(out=out)._replace(updates=(*self.updates, "out"))
 
     @property
@@ -64,7 +63,7 @@ class Call(NamedTuple):
 
     def rehearse(self):
         """Run it on copies, since a repeat skips checks. Where kernels are only recorded, info is anything."""
-        with contextlib.suppress(trilith.NotPositiveDefiniteError):
+        with contextlib.suppress(torch.linalg.LinAlgError):
             self.clone()()
 
     def results(self):

@@ -31,7 +31,9 @@ class Entry(NamedTuple):
     updates: tuple[str, ...] = ()
     differentiable: bool = False
     factors: str | None = None
-    """The argument that must be positive definite."""
+    """The argument whose factorisation can fail."""
+    is_general: bool = False
+    """That need not be symmetric."""
     may_share: tuple[str, ...] = ()
     """Large operands that a batch may have in common."""
     mixes_members: bool = False
@@ -58,6 +60,11 @@ def factoring(function, arguments, factors="A", **traits):
     """A function that raises on failure, and its twin."""
     twin = getattr(trilith, f"{function.__name__}_ex")
     return [solving(each, arguments, factors=factors, **traits) for each in (function, twin)]
+
+
+def by_lu(d):
+    factors, pivots = torch.linalg.lu_factor(d.square())
+    return dict(LU=factors, pivots=pivots, B=d.each(d.k, d.n), left=False, adjoint=True)
 
 
 def layer(d):
@@ -88,6 +95,12 @@ FACTORS_AND_SOLVES = [
     *factoring(trilith.cholesky, lambda d: dict(A=d.triangle(), upper=False)),
     *factoring(trilith.solve_spd, lambda d: dict(A=d.triangle(), B=d.sides()), may_share=("A",)),
     *factoring(trilith.logdet_spd, lambda d: dict(A=d.triangle()), may_share=("A",)),
+    *factoring(trilith.inverse_spd, lambda d: dict(A=d.triangle())),
+    *factoring(trilith.lu_factor, lambda d: dict(A=d.square(), pivot=True), is_general=True),
+    *factoring(trilith.solve, lambda d: dict(A=d.square(), B=d.sides(), left=True), is_general=True, may_share=("A",)),
+    *factoring(trilith.inv, lambda d: dict(A=d.square()), is_general=True),
+    solving(trilith.lu, lambda d: dict(A=d.square(), pivot=True)),
+    solving(trilith.lu_solve, by_lu, may_share=("LU", "pivots")),
     *factoring(trilith.inverse_cholesky, lambda d: dict(A=d.triangle(), upper=True)),
     *factoring(
         trilith.gaussian_log_prob,

@@ -47,6 +47,11 @@ class Draw:
         is_read = torch.ones(self.n, self.n, dtype=torch.bool).tril(-unit)
         return whole.where(is_read.mT if upper else is_read, math.nan)
 
+    def square(self):
+        """Well conditioned, with its rows in an order that pivoting must undo."""
+        dominant = torch.eye(self.n, dtype=self.dtype) + self.each(self.n, self.n) / (4 + self.n)
+        return dominant[..., torch.randperm(self.n), :]
+
     def keys(self, heads):
         """Only the first m count."""
         return torch.cat([self.each(self.m, heads, self.n), self.unread(2, heads, self.n)], -3)

@@ -51,6 +51,16 @@ def logdet_spd(A):
     return _symmetric(A).logdet()
 
 
+def inverse_spd(A):
+    return _symmetric(A).inverse()
+
+
+lu, lu_factor, lu_factor_ex, lu_solve, solve, solve_ex, inv, inv_ex = (
+    getattr(torch.linalg, name)
+    for name in ("lu", "lu_factor", "lu_factor_ex", "lu_solve", "solve", "solve_ex", "inv", "inv_ex")
+)
+
+
 def inverse_cholesky(A, upper=False):
     return torch.linalg.cholesky(_symmetric(A).inverse(), upper=upper)
 
@@ -63,6 +73,7 @@ def gaussian_log_prob(y, covariance=None, factor=None, mean=0):
 
 cholesky_ex = _with_info(cholesky)
 solve_spd_ex = _with_info(solve_spd)
+inverse_spd_ex = _with_info(inverse_spd)
 logdet_spd_ex = _with_info(logdet_spd)
 inverse_cholesky_ex = _with_info(inverse_cholesky)
 gaussian_log_prob_ex = _with_info(gaussian_log_prob, "covariance")

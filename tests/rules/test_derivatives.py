@@ -22,15 +22,19 @@ def with_a_tangent(call, name):
     return call.map(lambda x: forward_ad.make_dual(x, torch.ones_like(x)), [name])
 
 
+def last_real(results):
+    return [x for x in tensors_in(results) if x.is_floating_point()][-1]
+
+
 def gradient(call, name):
     wanting = wanting_a_gradient(call, name)
-    (result,) = torch.autograd.grad(tensors_in(wanting())[0].sin().sum(), wanting.arguments[name])
+    (result,) = torch.autograd.grad(last_real(wanting()).sin().sum(), wanting.arguments[name])
     return result
 
 
 def tangent(call, name):
     with forward_ad.dual_level():
-        return forward_ad.unpack_dual(tensors_in(with_a_tangent(call, name)())[0]).tangent
+        return forward_ad.unpack_dual(last_real(with_a_tangent(call, name)())).tangent
 
 
 @for_entries(lambda entry: entry.differentiable)
@@ -38,7 +42,7 @@ def test_the_derivatives_by_each_argument_alone_are_the_reference_s(quick_device
     call = entry.call(quick_device)
     for name in real_arrays(call):
         expected = gradient(call.reference(), name)
-        if name == entry.factors:  # the reference reads one triangle, and the matrix counts as symmetric
+        if name == entry.factors and not entry.is_general:  # the reference reads one triangle of a symmetric matrix
             expected = (expected + expected.mT) / 2
         with torch.autocast(quick_device):
             ours = [gradient(call, name), tangent(call, name)]

@@ -58,6 +58,8 @@ def test_inf_and_nan_stay_in_their_member_of_the_batch_and_nan_is_not_lost(any_d
     clean = entry.call(any_device)
     expected = by_member(clean.clone())
     for name in (name for name in clean.inputs if len(clean.arguments[name]) == USUAL.batch[0]):
+        if not clean.arguments[name][0].is_floating_point():
+            continue
         call = clean.clone()
         call.arguments[name][0].fill_(math.inf)
         call.arguments[name][2].fill_(math.nan)
@@ -72,7 +74,8 @@ def test_a_singular_matrix_is_reported(any_device, entry):
     call = entry.call(any_device)
     call.arguments[entry.factors][1].fill_(1)
     if entry.waits:
-        with pytest.raises(trilith.NotPositiveDefiniteError, match=rf"Batch element 1\): {entry.factors} is not"):
+        error = trilith.SingularMatrixError if entry.is_general else trilith.NotPositiveDefiniteError
+        with pytest.raises(error, match=rf"Batch element 1\): {entry.factors} is (not|singular)"):
             call()
     else:
         assert (call().info > 0).tolist() == [False, True, False]

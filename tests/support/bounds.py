@@ -43,6 +43,22 @@ def cholesky(factor, a):
     return _worst(_units(factor.double() @ factor.double().mT - a, size @ size.mT, a.shape[-1]))
 
 
+def lu(factors, pivots, a):
+    """Float64 is measured in its own eps, and by a product that rounds as much again."""
+    order = torch.arange(a.shape[-2]).repeat(*pivots.shape[:-1], 1)
+    for step, other in enumerate(pivots.cpu().long().split(1, -1)):
+        displaced, order[..., step, None] = order[..., step, None].clone(), order.gather(-1, other - 1)
+        order.scatter_(-1, other - 1, displaced)
+    steps, swapped = pivots.shape[-1], a.double().take_along_dim(order.to(a.device)[..., None], -2)
+
+    def product_of(packed):
+        lower = packed[..., :steps].tril(-1) + torch.eye(a.shape[-2], steps, device=a.device)
+        return lower @ packed[..., :steps, :].triu()
+
+    terms = product_of(_at_least_normal(factors)) * (torch.finfo(a.dtype).eps / EPS)
+    return _worst(_units(product_of(factors.double()) - swapped, terms, steps if a.dtype == torch.float32 else 0))
+
+
 def cholesky_solve(x, factor, b, a=None):
     """Of `a @ x = b`, with a lower factor that was computed from `a`, or without `a` is exact."""
     factor, n = factor.double(), factor.shape[-1]

@@ -8,6 +8,7 @@ from trilith._bench.gemm import GEMM_SUITES
 from trilith._bench.graph import GRAPH_SUITES
 from trilith._bench.hard import HARD_SUITES
 from trilith._bench.host import HOST_SUITES
+from trilith._bench.lu import LU_SUITES
 from trilith._bench.nn import NN_SUITES
 from trilith._bench.pi05 import PI05_SUITES
 from trilith._bench.solve import SOLVE_SUITES
@@ -16,6 +17,7 @@ from trilith._bench.sweep import SWEEP_SUITES
 SUITES = (
     *CHOLESKY_SUITES,
     *SOLVE_SUITES,
+    *LU_SUITES,
     *GEMM_SUITES,
     *BLAS_SUITES,
     *NN_SUITES,

@@ -1,10 +1,11 @@
 """Every case, by family. A test requires that together they reach every kernel."""
 
-from trilith._check import factors, products, transformer
+from trilith._check import factors, lu, products, transformer
 
 FAMILIES = {
     "Cholesky": factors.CHOLESKY,
     "solves": factors.SOLVES,
+    "LU": lu.CASES,
     "products": products.PRODUCTS,
     "level 3": products.LEVEL_3,
     "rows": transformer.ROWS,

@@ -54,7 +54,8 @@ class Pointer:
 class Number:
     """A float64."""
 
-    name: str
+    name: str | float
+    """A constant is its own name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +84,9 @@ class Fixed:
     value: object
 
 
-Values = Mapping[str | Workspace, int]
+Name = str | float | Workspace
+
+Values = Mapping[Name, int]
 """One run's addresses, and the bits of its numbers."""
 
 
@@ -91,11 +94,11 @@ class Words(NamedTuple):
     """Arguments as 64-bit words, with zeros at the places that the other two fields list."""
 
     known: "array[int]"
-    named: tuple[tuple[int, str | Workspace, int], ...]
+    named: tuple[tuple[int, Name, int], ...]
     """Pointers and numbers, each with its name and offset."""
     tensor_maps: tuple[tuple[int, TensorMap], ...]
 
-    def names(self) -> set[str | Workspace]:
+    def names(self) -> set[Name]:
         """The names of the values that a launch needs."""
         return {name for _, name, _ in self.named} | {tiles.data.name for _, tiles in self.tensor_maps}
 

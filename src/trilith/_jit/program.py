@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 import torch
 
-from trilith._jit.arguments import ALIGNMENT, Pointer, Workspace
+from trilith._jit.arguments import ALIGNMENT, Name, Pointer, Workspace, bits_of
 from trilith._jit.kernel import Kernel, Launch
 from trilith._jit.triton_kernel import TritonLaunch
 from trilith._rounding import divide_up
@@ -55,20 +55,21 @@ class Program:
         self.steps[:0] = [_clearing(workspace, self.steps[0]) for workspace in zeroed]
         self.workspace_bytes: int = own_bytes + inner_bytes
         self.launches = [step for step in self.steps if not isinstance(step, Memset)]
-        used = {step.start.name for step in self.steps if isinstance(step, Memset)}
+        used: set[Name] = {step.start.name for step in self.steps if isinstance(step, Memset)}
         used = used.union(*(launch.words.names() for launch in self.launches))
         self.names = sorted(name for name in used if isinstance(name, str))
         """Of the addresses and numbers that each run supplies."""
+        self._constants: dict[Name, int] = {name: bits_of(name) for name in used if isinstance(name, float)}
 
     def picker(self, places: Mapping[str, int]) -> Callable[[Sequence[int]], tuple[int, ...]]:
         """From a run's values, each at its name's place, to the tuple that the launcher takes."""
         order = [places[name] for name in self.names]
         return operator.itemgetter(*order, order[0])  # one alone would not give a tuple
 
-    def by_name(self, values: Sequence[int], workspace: int) -> dict[str | Workspace, int]:
-        """That tuple's values, and the address of each workspace."""
-        named: dict[str | Workspace, int] = dict(zip(self.names, values, strict=False))
-        return named | {part: workspace + offset for part, offset in self._offsets.items()}
+    def by_name(self, values: Sequence[int], workspace: int) -> dict[Name, int]:
+        """That tuple's values, the constants, and the address of each workspace."""
+        named: dict[Name, int] = dict(zip(self.names, values, strict=False))
+        return named | self._constants | {part: workspace + offset for part, offset in self._offsets.items()}
 
 
 def _clearing(workspace: Workspace, first: Step) -> Step:

@@ -1,13 +1,20 @@
-"""Factorisations of symmetric positive definite matrices, and what is solved with them."""
+"""Factorisations, and what is solved with them."""
 
 from trilith.linalg._cholesky import CholeskyResult, cholesky, cholesky_ex
+from trilith.linalg._failures import ResultWithInfo
 from trilith.linalg._gaussian import gaussian_log_prob, gaussian_log_prob_ex
+from trilith.linalg._general import InverseWithInfo, inv, inv_ex, solve, solve_ex
 from trilith.linalg._inverse_cholesky import inverse_cholesky, inverse_cholesky_ex
+from trilith.linalg._lu import LuFactors, LuMatrices, LuResult, lu, lu_factor, lu_factor_ex, lu_solve
 from trilith.linalg._solves import cholesky_inverse, cholesky_solve, solve_triangular, triangular_inverse
-from trilith.linalg._spd import ResultWithInfo, logdet_spd, logdet_spd_ex, solve_spd, solve_spd_ex
+from trilith.linalg._spd import inverse_spd, inverse_spd_ex, logdet_spd, logdet_spd_ex, solve_spd, solve_spd_ex
 
 __all__ = [
     "CholeskyResult",
+    "InverseWithInfo",
+    "LuFactors",
+    "LuMatrices",
+    "LuResult",
     "ResultWithInfo",
     "cholesky",
     "cholesky_ex",
@@ -15,10 +22,20 @@ __all__ = [
     "cholesky_solve",
     "gaussian_log_prob",
     "gaussian_log_prob_ex",
+    "inv",
+    "inv_ex",
     "inverse_cholesky",
     "inverse_cholesky_ex",
+    "inverse_spd",
+    "inverse_spd_ex",
     "logdet_spd",
     "logdet_spd_ex",
+    "lu",
+    "lu_factor",
+    "lu_factor_ex",
+    "lu_solve",
+    "solve",
+    "solve_ex",
     "solve_spd",
     "solve_spd_ex",
     "solve_triangular",

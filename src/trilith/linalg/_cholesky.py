@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trilith._errors import ArgumentTypeError, NotPositiveDefiniteError, TrilithError
 from trilith._ops.potrf.build import build, restage
 from trilith._ops.potrf.reference import reference
 from trilith._tensor.checks import Array, Precision, as_square, check_flag, check_precision
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import cached, writes
 from trilith._torch.operation import Operation, Result
+from trilith.linalg._failures import RAISE_FIRST_FAILURE
 from trilith.linalg._formulas import product, transposed_if, triangle_of_product
+from trilith.linalg._outputs import named_outputs
 from trilith.linalg._solves import SOLVE_TRIANGULAR
 
 
@@ -69,12 +70,7 @@ def cholesky_ex(
     """
     check_flag("check_errors", check_errors)
     a = _checked(A, upper, precision)
-    if out is None:
-        results = CHOLESKY(a, upper, precision)
-    elif isinstance(out, (tuple, list)) and len(out) == 2:
-        results = CHOLESKY.into({"L": ("out[0]", out[0]), "info": ("out[1]", out[1])}, a, upper, precision)
-    else:
-        raise ArgumentTypeError(f"out is a {type(out).__name__}, but a pair (L, info) is needed")
+    results = CHOLESKY.into(named_outputs(out, CholeskyResult._fields), a, upper, precision)
     if check_errors:
         RAISE_FIRST_FAILURE(results[1], "cholesky")
     return CholeskyResult(*results)
@@ -89,8 +85,7 @@ def _checked(A: Array, upper: bool, precision: Precision) -> Tensor:
 
 @cached
 def _factored(A: Array, upper: bool, precision: Precision, out: Array | None) -> tuple[Tensor, Tensor]:
-    outs = {} if out is None else {"L": ("out", out)}
-    factor, info = CHOLESKY.into(outs, _checked(A, upper, precision), upper, precision)
+    factor, info = CHOLESKY.into(named_outputs(out, ["L"]), _checked(A, upper, precision), upper, precision)
     return factor, info
 
 
@@ -121,21 +116,6 @@ def _solve_on_both_sides(t: Tensor, middle: Tensor, upper: bool) -> Tensor:
     return whole
 
 
-def _raise_first_failure(info: Tensor, function: str) -> None:
-    if info.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise TrilithError(f"checking for errors waits for the GPU, which a CUDA graph cannot; use {function}_ex")
-    orders = info.cpu().numpy().ravel()
-    if orders.any():
-        first = orders.nonzero()[0][0]
-        which = f"(Batch element {first}): " if info.ndim else ""
-        matrix = "covariance" if function == "gaussian_log_prob" else "A"
-        minor = "trailing minor from column" if function == "inverse_cholesky" else "leading minor of order"
-        raise NotPositiveDefiniteError(
-            f"trilith.{function}: {which}{matrix} is not positive-definite: "
-            f"its {minor} {orders[first]} is not positive, or not finite"
-        )
-
-
 CHOLESKY = Operation(
     name="cholesky",
     schema="(Tensor A, bool upper, str precision) -> (Tensor L, Tensor info)",
@@ -144,12 +124,4 @@ CHOLESKY = Operation(
     build=build,
     derivatives=Derivatives(lambda results, _a, upper, _precision: (results[0], upper), _gradient, _tangent),
     restage=restage,
-)
-RAISE_FIRST_FAILURE = Operation(
-    name="raise_first_failure",
-    schema="(Tensor info, str function) -> ()",
-    results=lambda **_: {},
-    reference=_raise_first_failure,
-    build=None,
-    is_a_check=True,
 )

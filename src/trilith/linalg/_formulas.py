@@ -3,12 +3,16 @@
 Where nothing follows the call, as in an ordinary backward pass, the product engine does the masks and sums itself.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from trilith._ops.gemm.product import Product
+from trilith._tensor.layouts import distinct_members
 from trilith._tensor.outputs import Output
-from trilith._torch.internals import is_plain_call
+from trilith._torch.internals import is_plain_call, is_watched
+from trilith._torch.operation import Operation
 from trilith.blas._operations import MATMUL, PRODUCT, fold_summed_axes
 
 
@@ -60,6 +64,15 @@ def product_plus(left: Tensor, right: Tensor, weights: Tensor, scratch: Tensor) 
     fused = Product(left, right, left.dtype, beta=weights, addend=scratch)
     PRODUCT.write({"out": Output("scratch", scratch, scratch.shape)}, *fused)
     return scratch
+
+
+def constant_factors(factorisation: Operation, a: Tensor, *options: Any) -> list[Tensor]:
+    """Its results, of which info is last. No derivative follows them. What `expand` repeated is factored once."""
+    a, batch = a.detach(), a.shape[:-2]
+    if is_watched() or 0 not in a.stride()[:-2]:  # a trace may be run again with other strides
+        return list(factorisation(a, *options))
+    *factors, info = factorisation(distinct_members(a), *options)
+    return [*(x.expand(*batch, *x.shape[len(batch) :]) for x in factors), info.expand(batch).contiguous()]
 
 
 def minus(first: Tensor | None, second: Tensor | None) -> Tensor:

@@ -13,6 +13,7 @@ from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import only_reads
 from trilith._torch.library import on_own_shards
 from trilith._torch.operation import Operation, Result
+from trilith.linalg._failures import ResultWithInfo, result_or_raise
 from trilith.linalg._formulas import (
     minus,
     outer_operands,
@@ -21,12 +22,10 @@ from trilith.linalg._formulas import (
 )
 from trilith.linalg._solves import SOLVE_TRIANGULAR, solution_of
 from trilith.linalg._spd import (
-    ResultWithInfo,
     constant_factor,
     half_logdet,
     inverted,
     logdet_tangent,
-    result_or_raise,
     solved,
 )
 

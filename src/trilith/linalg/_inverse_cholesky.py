@@ -13,8 +13,8 @@ from trilith._torch.call_cache import writes
 from trilith._torch.library import on_own_shards
 from trilith._torch.operation import check_apart
 from trilith.linalg._cholesky import CHOLESKY
+from trilith.linalg._failures import ResultWithInfo, result_or_raise
 from trilith.linalg._solves import TRIANGULAR_INVERSE
-from trilith.linalg._spd import ResultWithInfo, result_or_raise
 
 
 @writes("out")

@@ -1,32 +1,20 @@
-"""`solve_spd` and `logdet_spd`, and what all functions share that factor a matrix on the way.
+"""`solve_spd`, `logdet_spd` and `inverse_spd`, and what all functions share that take a Cholesky factor on the way.
 
 Their operations take a matrix `a` and its lower factor, and compute with the factor alone. Derivatives go to `a` alone,
 in closed form, so that every order needs only the one factorisation. `a` and its changes count as symmetric.
 """
 
-from typing import NamedTuple
-
 from torch import Tensor
 
 from trilith._errors import ArgumentError
 from trilith._tensor.checks import Array, as_input, as_square
-from trilith._tensor.layouts import distinct_members
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import only_reads
-from trilith._torch.internals import is_watched
 from trilith._torch.operation import Operation, Result
-from trilith.linalg._cholesky import CHOLESKY, RAISE_FIRST_FAILURE
-from trilith.linalg._formulas import minus, outer_operands, product, symmetric_part
+from trilith.linalg._cholesky import CHOLESKY
+from trilith.linalg._failures import ResultWithInfo, result_or_raise
+from trilith.linalg._formulas import constant_factors, minus, outer_operands, product, symmetric_part
 from trilith.linalg._solves import CHOLESKY_INVERSE, CHOLESKY_SOLVE, as_right_hand_side, solution_of
-
-
-class ResultWithInfo(NamedTuple):
-    """What the `_ex` forms of the functions that factor a matrix return."""
-
-    result: Tensor
-    """Unspecified wherever it depends on a matrix that failed."""
-    info: Tensor
-    """int32, of the matrices' batch shape: 0, or the column at which the factorisation failed, counted from 1."""
 
 
 @only_reads
@@ -81,20 +69,32 @@ def logdet_spd_ex(A: Array) -> ResultWithInfo:
     return ResultWithInfo(LOGDET_SPD(a, factor), info)
 
 
-def constant_factor(a: Tensor) -> tuple[Tensor, Tensor]:
-    """The lower factor, which no derivative follows, and info. What `expand` has repeated is factored once."""
-    a = a.detach()
-    if is_watched() or 0 not in a.stride()[:-2]:  # a trace may be run again with other strides
-        factor, info = CHOLESKY(a, False, "full")
-        return factor, info
-    factor, info = CHOLESKY(distinct_members(a), False, "full")
-    return factor.expand(a.shape), info.expand(a.shape[:-2]).contiguous()
+@only_reads
+def inverse_spd(A: Array) -> Tensor:
+    """Return the inverses of symmetric positive definite matrices, whole and exactly symmetric.
+
+    This waits for the GPU, to learn whether to raise; `inverse_spd_ex` does not.
+
+    Args:
+        A: float32 or float64, of shape (..., n, n). Only the lower triangle is read.
+
+    Raises:
+        NotPositiveDefiniteError: A matrix is not positive definite, or not finite.
+    """
+    return result_or_raise("inverse_spd", inverse_spd_ex(A))
 
 
-def result_or_raise(function: str, outcome: ResultWithInfo) -> Tensor:
-    """Wait for the GPU, and raise in the function's name if a matrix failed."""
-    RAISE_FIRST_FAILURE(outcome.info, function)
-    return outcome.result
+@only_reads
+def inverse_spd_ex(A: Array) -> ResultWithInfo:
+    """As `inverse_spd`, but report failures in `info`, without waiting for the GPU."""
+    a = as_square("A", A)
+    factor, info = constant_factor(a)
+    return ResultWithInfo(inverted(a, factor), info)
+
+
+def constant_factor(a: Tensor) -> list[Tensor]:
+    """The lower factor, which no derivative follows, and info."""
+    return constant_factors(CHOLESKY, a, False, "full")
 
 
 def half_logdet(factor: Tensor) -> Tensor:

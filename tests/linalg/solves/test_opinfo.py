@@ -9,6 +9,9 @@ from torch.testing import assert_close
 import trilith
 
 NAMES = ["linalg.cholesky", "linalg.solve_triangular", "cholesky_solve", "cholesky_inverse"]
+NAMES += [
+    f"linalg.{name}" for name in ("lu", "lu_factor", "lu_factor_ex", "lu_solve", "solve", "solve_ex", "inv", "inv_ex")
+]
 
 
 @functools.cache
@@ -17,6 +20,12 @@ def entry_for(name):
     from torch.testing._internal.common_methods_invocations import op_db
 
     return next(entry for entry in op_db if entry.name == name)
+
+
+def differentiable_parts(results):
+    if isinstance(results, torch.Tensor):
+        return results
+    return torch.cat([x.flatten() for x in results if x.requires_grad])
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -28,6 +37,7 @@ def test_results_and_gradients_on_pytorch_s_samples(quick_device, dtype, name):
         arguments = sample.input, *sample.args
         wanting = [x for x in arguments if isinstance(x, torch.Tensor) and x.requires_grad]
         result, expected = ours(*arguments, **sample.kwargs), entry.op(*arguments, **sample.kwargs)
+        result, expected = differentiable_parts(result), differentiable_parts(expected)
         weights = torch.randn_like(expected)
         gradients, theirs = (list(torch.autograd.grad(x, wanting, weights)) for x in (result, expected))
         if name.startswith("cholesky_"):  # PyTorch gives the factor's unread triangle a gradient

@@ -30,6 +30,11 @@ inline unsigned __ballot_sync(unsigned, bool value) {
   for (int lane = 0; lane < 32; ++lane) mask |= unsigned(votes[lane]) << lane;
   return mask;
 }
+inline unsigned __reduce_max_sync(unsigned, unsigned value) {
+  const unsigned* values = host::gather_from_warp(value);
+  return *std::max_element(values, values + 32);
+}
+inline unsigned __reduce_min_sync(unsigned lanes, unsigned value) { return ~__reduce_max_sync(lanes, ~value); }
 inline bool __all_sync(unsigned lanes, bool value) { return __ballot_sync(lanes, value) == lanes; }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned result = 0;

@@ -1,0 +1,83 @@
+"""LU and the inverse beside PyTorch's, on normally distributed matrices."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trilith._bench.accuracy import relative_error
+from trilith._bench.suite import OURS, Shape, Suite, Workload
+from trilith._bench.timing import inputs_to_rotate
+from trilith.linalg import inv_ex, lu_factor_ex
+
+_SHAPES = (
+    *((4096, 32), (1024, 64), (256, 128), (64, 256), (16, 512), (640, 512)),
+    *((60, 1024), (8, 2048), (1, 4096), (1, 16384)),
+)
+_CHECKED_MEMBERS = 2
+_BACK_ENDS = "cusolver", "magma"
+
+
+@contextlib.contextmanager
+def _preferring(back_end: str) -> Iterator[None]:
+    usual = torch.backends.cuda.preferred_linalg_library()
+    torch.backends.cuda.preferred_linalg_library(back_end)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.preferred_linalg_library(usual)
+
+
+def _backward_error(a: Tensor, result: Any) -> float:
+    p, lower, upper = torch.lu_unpack(result.LU[:_CHECKED_MEMBERS].double(), result.pivots[:_CHECKED_MEMBERS])
+    return relative_error(p @ (lower @ upper), a[:_CHECKED_MEMBERS].double())
+
+
+def _residual(a: Tensor, result: Any) -> float:
+    a, x = a[:_CHECKED_MEMBERS].double(), result.inverse[:_CHECKED_MEMBERS].double()
+    return float((a @ x - torch.eye(a.shape[-1], device=a.device)).norm() / (a.abs() @ x.abs()).norm())
+
+
+def _workload(
+    calls: tuple[Callable[[Tensor], Any], Callable[[Tensor], Any]],
+    error: Callable[[Tensor, Any], float],
+    shape: Shape,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Workload:
+    (batch, n), (ours, theirs) = shape, calls
+    count = inputs_to_rotate(batch * n * n * dtype.itemsize)
+    back_ends = _BACK_ENDS[: 1 + torch.cuda.has_magma] if device.type == "cuda" and batch > 1 else ()
+    return Workload(
+        inputs=[torch.randn(batch, n, n, dtype=dtype, device=device) for _ in range(count)],
+        calls={OURS: ours, "torch": theirs} | dict.fromkeys(back_ends, theirs),
+        settings={name: partial(_preferring, name) for name in back_ends},
+        error=error,
+    )
+
+
+_FACTOR = Suite(
+    name="lu-factor",
+    dimensions=("batch", "n"),
+    shapes=_SHAPES,
+    cpu_shapes=((16, 32), (1, 256)),
+    dtypes=(torch.float32, torch.float64),
+    baselines=("torch", *_BACK_ENDS),
+    error_name="backward error",
+    elements=lambda shape: 12 * shape[0] * shape[1] ** 2,
+    workload=partial(_workload, (lu_factor_ex, torch.linalg.lu_factor_ex), _backward_error),
+)
+
+LU_SUITES = (
+    _FACTOR,
+    _FACTOR._replace(
+        name="lu-inverse",
+        shapes=_SHAPES[:-1],
+        dtypes=(torch.float32,),
+        error_name="residual, relative to abs(A) abs(X)",
+        workload=partial(_workload, (inv_ex, torch.linalg.inv_ex), _residual),
+    ),
+)

@@ -1,0 +1,106 @@
+"""The program of an LU factorisation: it halves the columns until a panel is left, as LAPACK's getrf2 does."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from trilith._jit.arguments import Number
+from trilith._jit.device import DeviceInfo
+from trilith._jit.kernel import Launch
+from trilith._jit.program import Program
+from trilith._kernels.launches import check_supported
+from trilith._kernels.views import Views
+from trilith._ops.gemm.build import build as gemm
+from trilith._ops.gemm.geam import build_geam
+from trilith._ops.getrf.laswp import swaps_of
+from trilith._ops.getrf.panels import LuPanel, is_in_block, panel_program, widest_panel
+from trilith._ops.trsm.build import build as trsm
+from trilith._rounding import divide_up, round_up
+from trilith._tensor.folding import Operand, Operands
+from trilith._torch.operation import launch
+
+_MINUS_ONE = Operand(Number(-1.0))
+
+
+def build(device: DeviceInfo, LU: Operand, pivots: Operand, info: Operand, A: Operand, pivot: bool) -> Program | None:
+    """For evenly spaced results, with contiguous pivots and info. `LU` is `A` itself, or apart from it."""
+    check_supported("an LU factorisation", A.dtype, device)
+    others = {"pivots": pivots.viewed(lambda x: x[..., None]), "info": info.viewed(lambda x: x[..., None, None])}
+    results, with_input = Operands(LU, **others), Operands(LU, a=A)
+    batch, (rows, columns) = results.as_one(results.batch), A.shape[-2:]
+    if batch is None or pivots.stride(-1) > 1 or (batch.size > 1 and batch.strides["info"] != 1):
+        return None
+    lu = Operand(LU.data, (batch.size, rows, columns), (batch.strides["out"], LU.stride(-2), LU.stride(-1)))
+    whole = LuPanel(_views(lu), _views(lu), pivots.data, batch.strides["pivots"], info.data, 0, int(pivot), batch.size)
+
+    given = with_input.as_one(with_input.batch)
+    if given and is_in_block(rows) and columns <= widest_panel(rows, A.dtype, device):
+        a = Views(A.data, given.strides["a"], A.stride(-2), A.stride(-1), rows, columns)
+        return panel_program(whole._replace(a=a), device)
+    copy = [] if LU.starts_as(A) else [build_geam(device, LU, A)]
+    return Program(*copy, *_Recursion(device, lu, whole).factor_all())
+
+
+def restage(LU: Tensor, pivots: Tensor, info: Tensor, A: Tensor, pivot: bool) -> None:
+    """Factor into new tensors, and copy those."""
+    even = {name: x.new_empty(x.shape) for name, x in (("pivots", pivots), ("info", info))}
+    even["LU"] = torch.empty(LU.mT.shape, dtype=LU.dtype, device=LU.device).mT
+    launch(build, **even, A=A, pivot=pivot)
+    for name, result in (("LU", LU), ("pivots", pivots), ("info", info)):
+        result.copy_(even[name])
+
+
+def _views(matrices: Operand) -> Views:
+    batch_stride, row_stride, column_stride = matrices.strides
+    return Views(matrices.data, batch_stride, row_stride, column_stride, *matrices.shape[1:])
+
+
+class _Recursion:
+    """The steps that factor a flat batch in place. Columns are given as ranges, and have their rows from there down."""
+
+    def __init__(self, device: DeviceInfo, lu: Operand, whole: LuPanel) -> None:
+        self._device, self._lu, self._whole = device, lu, whole
+        self._rows, self._columns = lu.shape[1:]
+
+    def factor_all(self) -> Iterator[Program | Launch]:
+        square = range(min(self._rows, self._columns))
+        yield from self._factor(square)
+        if beside := range(square.stop, self._columns):
+            yield from self._update(beside, square)
+
+    def _factor(self, columns: range) -> Iterator[Program | Launch]:
+        first, rows = columns.start, range(columns.start, self._rows)
+        width = widest_panel(len(rows), self._lu.dtype, self._device)
+        if len(columns) <= width:
+            part, pivots = _views(self._part(rows, columns)), self._whole.pivots + first
+            yield panel_program(self._whole._replace(a=part, lu=part, pivots=pivots, first=first), self._device)
+            if not is_in_block(len(rows)):
+                yield from self._swap(columns, columns)
+            return
+        half = round_up(divide_up(len(columns), 2), width)
+        left, right = columns[:half], columns[half:]
+        yield from self._factor(left)
+        yield from self._update(right, left)
+        yield from self._factor(right)
+        yield from self._swap(left, right)
+
+    def _update(self, columns: range, factored: range) -> Iterator[Program | Launch]:
+        """Their swaps, their rows of U, and the Schur complement."""
+        yield from self._swap(columns, factored)
+        upper, lower = self._part(factored, columns), self._part(factored, factored)
+        solve = trsm(self._device, upper, A=lower, B=upper, upper=False, unitriangular=True)
+        assert solve
+        yield solve
+        if below := range(factored.stop, self._rows):  # transposed, since products write rows best
+            rest, multipliers = self._part(below, columns).mT, self._part(below, factored).mT
+            yield gemm(self._device, rest, a=upper.mT, b=multipliers, dtype=rest.dtype, alpha=_MINUS_ONE, addend=rest)
+
+    def _swap(self, columns: range, factored: range) -> Iterator[Launch]:
+        whole = self._whole
+        if whole.is_pivoted:
+            part = _views(self._part(range(self._rows), columns))
+            yield swaps_of(self._device, part, whole.batch, whole.pivots, (whole.pivot_stride, 1), factored, False)
+
+    def _part(self, rows: range, columns: range) -> Operand:
+        return self._lu.viewed(lambda x: x[:, rows.start : rows.stop, columns.start : columns.stop])

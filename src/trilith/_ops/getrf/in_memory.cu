@@ -1,0 +1,57 @@
+// A panel of any height, in place. It works as across_blocks.cu does, but a thread block's one column stays in memory.
+//
+// Nothing marks the rows that have been pivots'. They are updated like the others, and mended at the end.
+#include "_ops/getrf/panel.cuh"
+
+struct SharedStorage {
+  Real entries[WIDTH];  // of U, by step
+  int rows[WIDTH];
+  Candidate candidates[kWarp];
+  int ticket;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) lu_in_memory(const __grid_constant__ LuPanel panel) {
+  static_assert(WIDTH <= THREADS);
+  SharedStorage& shared = shared_memory<SharedStorage>();
+  pdl_wait();
+  const BlockTeam team(panel, 1, shared.ticket);
+  const View lu = panel.lu.view(team.matrix);
+  const int column = team.first_column, own = threadIdx.x, rows = panel.lu.rows;
+  const auto entry = [&](int row) -> Real& { return *lu.address(row, column); };
+  const auto for_each_row = [&](auto visit) {
+#pragma unroll 4
+    for (int row = own; row < rows; row += THREADS) visit(row);
+    __syncthreads();
+  };
+
+  int position = own;  // of this thread's first row. Others are not displaced
+  const auto swap = [&](int step, int pivot) {
+    if (own == 0) shared.rows[step] = pivot;
+    __syncthreads();
+    if (position == pivot) shared.rows[step] = own;
+    position = position == pivot ? step : position == step ? pivot : position;
+    __syncthreads();
+    if (own == 0) shared.entries[step] = entry(shared.rows[step]);
+    __syncthreads();
+    return shared.entries[step];
+  };
+
+#pragma unroll 1
+  for (int step = 0; step < column; ++step) {
+    team.await(step + 1);
+    const Real above = swap(step, panel.position_at(team.matrix, step));
+    for_each_row([&](int row) { entry(row) = fma(-*lu.address(row, step), above, entry(row)); });
+  }
+
+  if (own < column) entry(shared.rows[own]) = 0;
+  __syncthreads();
+  Candidate best;
+  for_each_row([&](int row) { best.consider(entry(row), row == own ? position : row); });
+  best = best.best_in_block(shared.candidates);
+  const int pivot = panel.is_pivoted && best.magnitude ? best.position : column;
+  const Real divisor = swap(column, pivot);
+  if (own == 0) panel.record(team.matrix, column, pivot, divisor);
+  if (divisor != 0) for_each_row([&](int row) { entry(row) /= divisor; });
+  if (own <= column) entry(shared.rows[own]) = shared.entries[own];
+  team.publish(column + 1);
+}

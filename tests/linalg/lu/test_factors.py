@@ -1,0 +1,155 @@
+"""LU's kernels: the contract, LAPACK's pivots and info, and inputs that are not ordinary."""
+
+import math
+import random as picking
+
+import pytest
+import torch
+from support import bounds
+from support.compiling import ARCHITECTURES, Recorder, assert_compile_for
+from support.plans import forget_plans
+from support.products import scattered
+
+import trilith
+from trilith._jit import launcher
+from trilith._ops.getrf import panels
+
+
+@pytest.fixture(params=["in_block", "across_blocks", "deep", "in_memory"])
+def panel_kernel(request, monkeypatch):
+    """Sends every panel to one kernel. Panels are narrow, so that small matrices have several."""
+    if request.param != "in_block":
+        monkeypatch.setattr(panels, "_MAX_DEPTH_IN_BLOCK", 0)
+        depths = {"across_blocks": (8,), "deep": (32,), "in_memory": ()}[request.param]
+        monkeypatch.setattr(panels, "_DEPTHS_ACROSS_BLOCKS", depths)
+    monkeypatch.setattr(panels, "_IN_MEMORY_THREADS", 64)
+    monkeypatch.setattr(panels, "_MAX_WIDTH", 16)
+    forget_plans()
+    yield request.param
+    forget_plans()
+
+
+def assert_contract(a, factors, pivots, c=None):
+    assert bounds.lu(factors, pivots, a) <= (c or bounds.c_for(min(a.shape[-2:])))
+    assert factors.tril(-1).abs().max() <= 1
+
+
+def assert_like_lapack(a):
+    ours, theirs = trilith.lu_factor_ex(a), torch.linalg.lu_factor_ex(a.cpu())
+    assert torch.equal(ours.pivots.cpu(), theirs.pivots)
+    assert torch.equal(ours.info.cpu(), theirs.info)
+    torch.testing.assert_close(ours.LU.cpu(), theirs.LU, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1), (3, 37, 37), (300, 19), (2, 21, 50)], ids=str)
+def test_float64_has_lapack_s_factors(device, panel_kernel, shape):
+    assert_like_lapack(torch.randn(shape, dtype=torch.float64, device=device))
+
+
+@pytest.mark.parametrize(
+    "shape", [(32, 32), (33, 128), (100, 100), (150, 150), (250, 131), (510, 70), (600, 130)], ids=str
+)
+def test_each_height_as_planned(device, dtype, shape):
+    a = torch.randn(shape, dtype=dtype, device=device)
+    assert_contract(a, *trilith.lu_factor(a), bounds.c_for(min(shape), is_random=True))
+
+
+def wilkinson(n):
+    """Every candidate ties, and the last column doubles at each step."""
+    a = torch.eye(n) - torch.ones(n, n).tril(-1)
+    a[:, -1] = 1
+    return a
+
+
+def saddle_point(n):
+    a, half = torch.randn(n, n), n // 2
+    a[:half, :half] = 0
+    return a
+
+
+HARD = {
+    "large growth": wilkinson,
+    "saddle point": saddle_point,
+    "graded rows": lambda n: torch.logspace(-15, 15, n)[torch.randperm(n), None] * torch.randn(n, n),
+    "graded columns": lambda n: torch.logspace(18, -18, n) * torch.randn(n, n),
+    "subnormal": lambda n: 1e-40 * torch.randn(n, n),
+    "huge": lambda n: 1e36 * torch.randn(n, n),
+    "low rank": lambda n: torch.randn(n, 3) @ torch.randn(3, n),
+    "sparse": lambda n: torch.randn(n, n) * (torch.rand(n, n) < 0.1),
+}
+
+
+def test_hard_matrices_meet_the_contract(device, panel_kernel):
+    a = torch.stack([make(41) for make in HARD.values()]).to(device)
+    for matrix, factors, pivots, _ in zip(a, *trilith.lu_factor_ex(a), strict=True):
+        assert_contract(matrix, factors, pivots)
+
+
+def test_the_first_of_equal_candidates_in_swapped_order_is_the_pivot(device, panel_kernel):
+    """With one entry in each row nothing is rounded, and displaced rows meet others of their size."""
+    columns = torch.randint(35, (4, 200, 1), device=device)
+    a = torch.zeros(4, 200, 35, dtype=torch.float64, device=device).scatter_(-1, columns, 1)
+    assert_like_lapack(a * (2 * torch.randint_like(a, 2) - 1))
+
+
+def test_a_zero_pivot_is_reported_and_leaves_right_factors(device, panel_kernel):
+    a = torch.randn(4, 40, 40, dtype=torch.float64, device=device)
+    a[0, :, 0] = a[2, :, 25] = a[2, :, 33] = a[3] = 0
+    assert trilith.lu_factor_ex(a).info.tolist() == [1, 0, 26, 1]
+    assert_like_lapack(a)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_what_is_not_finite_is_not_lost_and_keeps_pivots_in_range(device, panel_kernel, value):
+    a = torch.randn(3, 45, 36, device=device)
+    clean = trilith.lu_factor(a[1])
+    a[0, 40, 20] = a[2] = value
+    factors, pivots, _ = trilith.lu_factor_ex(a)
+    assert factors.isfinite().flatten(1).all(1).tolist() == [False, True, False]
+    assert ((pivots > torch.arange(36, device=device)) & (pivots <= 45)).all()
+    assert torch.equal(pivots[1], clean.pivots)
+
+
+@pytest.mark.parametrize("shape", [(40, 40), (40, 23), (23, 40)], ids=str)
+def test_without_pivoting(any_device, panel_kernel, shape):
+    a = torch.eye(*shape, device=any_device) + torch.randn(shape, device=any_device) / 30
+    a[-1, 0] = 2
+    factors, pivots = trilith.lu_factor(a, pivot=False)
+    assert pivots.tolist() == list(range(1, min(shape) + 1))
+    assert bounds.lu(factors, pivots, a) < 16
+    a[0, 0] = 0
+    with pytest.raises(trilith.SingularMatrixError, match="pivot number 1 is zero"):
+        trilith.lu(a, pivot=False)
+
+
+def test_any_layout_and_in_place(device, panel_kernel, seed):
+    pick, a = picking.Random(seed), torch.randn(2, 2, 35, 20, dtype=torch.float64, device=device)
+    expected = trilith.lu_factor(a)
+    for _ in range(2):
+        given, pivots = scattered(a, pick), expected.pivots.new_zeros(20, 2, 2).permute(2, 1, 0)
+        for out in ((scattered(a, pick), expected.pivots.clone()), (given, pivots)):
+            torch.testing.assert_close(tuple(trilith.lu_factor(given, out=out)), tuple(expected))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_kernels_compile_within_shared_memory(monkeypatch, architecture):
+    monkeypatch.setattr(launcher, "current", recorder := Recorder(architecture))
+    programs = []
+    monkeypatch.setattr(recorder, "queue", lambda program, *_: programs.append(program))
+    for rows in (100, 200, 500, 1000, 20_000):
+        for dtype in (torch.float32, torch.float64):
+            trilith.lu_factor_ex(torch.empty(rows, 128, dtype=dtype))
+    launches = [x for each in programs for x in each.launches if "getrf" in getattr(x.kernel, "path", "")]
+    assert max(launch.shared_bytes for launch in launches) <= recorder.describe(0).shared_memory
+    assert_compile_for(architecture, {launch.kernel.entry: launch.kernel for launch in launches}.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [(70_000, 5, 5), (9, 777, 777), (3001, 3001), (9001, 700), (70_001, 150), (300, 9001)], ids=str
+)
+def test_large_matrices_and_batches(dtype, shape):
+    a = torch.randn(shape, dtype=dtype, device="cuda")
+    factors, pivots = trilith.lu_factor(a)
+    assert_contract(a, factors, pivots, bounds.c_for(min(shape[-2:]), is_random=True))
+    assert all(torch.equal(trilith.lu_factor(a).LU, factors) for _ in range(3))

@@ -1,0 +1,79 @@
+"""What is made of LU's factors, and its derivatives."""
+
+import itertools
+
+import pytest
+import torch
+from support import bounds
+from torch.autograd import gradcheck, gradgradcheck
+from torch.testing import assert_close
+
+import trilith
+
+
+def normal(*shape, device="cpu"):
+    return torch.randn(shape, dtype=torch.float64, device=device)
+
+
+@pytest.mark.parametrize("n", [5, 300])
+def test_factors_go_to_and_from_pytorch(any_device, n):
+    a, b = normal(2, n, n, device=any_device), normal(3, 1, n, 2, device=any_device)
+    theirs = torch.linalg.lu_factor(a)
+    for left, adjoint in itertools.product((True, False), repeat=2):
+        options, sides = {"left": left, "adjoint": adjoint}, b if left else b.mT
+        expected = torch.linalg.lu_solve(*theirs, sides, **options)
+        assert_close(trilith.lu_solve(*theirs, sides, **options), expected, check_stride=True)
+    if n < 100:
+        assert_close(torch.linalg.lu_solve(*trilith.lu_factor(a), b), torch.linalg.solve(a, b))
+
+
+def test_a_pivot_that_names_no_row_gives_nan(any_device):
+    factors, pivots = trilith.lu_factor(normal(4, 6, 6, device=any_device))
+    pivots[0, 2], pivots[1, 5], pivots[2, 0] = 0, 7, -(2**31)
+    for adjoint in (False, True):
+        x = trilith.lu_solve(factors, pivots, normal(6, 1, device=any_device), adjoint=adjoint)
+        assert x.isnan().any(1).flatten().tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize("b_shape", [(4,), (4, 4), (4, 3), (1, 4, 4), (2, 1, 4, 1)], ids=str)
+def test_vectors_are_told_from_matrices_as_in_pytorch(any_device, b_shape):
+    a, b = normal(4, 4, 4, device=any_device), normal(*b_shape, device=any_device)
+    assert_close(trilith.solve(a, b), torch.linalg.solve(a, b))
+
+
+def test_equations_in_mixed_units_meet_the_contract(any_device):
+    n = 60
+    a = (torch.logspace(-12, 12, n)[torch.randperm(n), None] * torch.randn(n, n)).to(any_device)
+    b, identity = a @ torch.randn(n, 3, device=any_device), torch.eye(n, device=any_device)
+    p, lower, upper = (x.double() for x in trilith.lu(a))
+    for x, sides in ((trilith.solve(a, b), b), (trilith.inv(a), identity)):
+        terms = p @ lower.abs() @ upper.abs() @ x.double().abs()
+        assert ((a.double() @ x.double() - sides).abs() <= 3 * bounds.c_for(n, True) * bounds.EPS * terms).all()
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 3), (4, 2), (2, 4)], ids=str)
+def test_the_factors_derivatives_of_two_orders(shape):
+    a = normal(*shape).requires_grad_()
+    for function in (lambda a: trilith.lu_factor(a).LU, lambda a: trilith.lu(a)[1:]):
+        assert gradcheck(function, a, check_forward_ad=True, check_batched_grad=False)
+        assert gradgradcheck(function, a, check_fwd_over_rev=True)
+
+
+@pytest.mark.parametrize("left", [True, False])
+def test_a_solve_s_derivatives_of_two_orders(left):
+    inputs = [x.requires_grad_() for x in (normal(3, 3), normal(2, 3, 3))]
+    assert gradcheck(lambda a, b: trilith.solve(a, b, left=left), inputs, check_forward_ad=True)
+    assert gradgradcheck(lambda a, b: trilith.solve(a, b, left=left), inputs, check_fwd_over_rev=True)
+
+
+def test_vmap_and_the_compiler(quick_device):
+    a, b = normal(3, 4, 4, device=quick_device), normal(4, 2, device=quick_device)
+
+    def program(library, a):
+        factors, pivots, _ = library.lu_factor_ex(a)
+        return library.solve(a, b) + library.inv(a) @ b + library.lu_solve(factors, pivots, b) + library.lu(a).U @ b
+
+    assert_close(torch.vmap(lambda a: program(trilith, a))(a), program(torch.linalg, a))
+    compiled = torch.compile(lambda a: program(trilith, a), fullgraph=True, backend="aot_eager")
+    gradients = (torch.autograd.grad(x.sum(), a)[0] for x in (compiled(a.requires_grad_()), program(torch.linalg, a)))
+    assert_close(*gradients)
