@@ -85,7 +85,7 @@ def lu(A: Array, *, pivot: bool = True, out: tuple[Array, Array, Array] | None =
     """
     a = _checked(A, pivot)
     *batch, rows, columns = a.shape
-    steps = torch.sym_min(rows, columns)
+    steps = min(rows, columns)
     shapes = {"P": (*batch, rows, rows) if pivot else (0,), "L": (*batch, rows, steps), "U": (*batch, steps, columns)}
     outputs = checked_outputs(out, {name: Result(shape, a.dtype) for name, shape in shapes.items()}, A=a)
     factors, pivots, info = GETRF(a, pivot)
@@ -190,7 +190,7 @@ def _gradient(_: Wanted, gradient: Tensor, factors: Tensor, pivots: Tensor) -> C
 
 def _results(A: Tensor, **_: Any) -> dict[str, Result]:
     batch, factors = A.shape[:-2], Result(A.shape, A.dtype, is_column_major=True)
-    steps = torch.sym_min(A.shape[-2], A.shape[-1])
+    steps = min(A.shape[-2], A.shape[-1])
     return {"LU": factors, "pivots": Result((*batch, steps), torch.int32), "info": Result(batch, torch.int32)}
 
 
