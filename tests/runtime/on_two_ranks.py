@@ -26,6 +26,12 @@ FUNCTIONS = {
     "gaussian_log_prob": lambda a, b: trilith.gaussian_log_prob(b[..., 0], a),
     "gaussian_log_prob, from a factor": lambda a, b: trilith.gaussian_log_prob(b[..., 0], factor=a),
     "inverse_cholesky": lambda a, _: trilith.inverse_cholesky(a),
+    "inverse_spd": lambda a, _: trilith.inverse_spd(a),
+    "lu_factor": lambda a, _: trilith.lu_factor(a).LU,
+    "lu": lambda a, _: trilith.matmul(*trilith.lu(a[..., :4])[:2]),
+    "lu_solve": lambda a, b: trilith.lu_solve(*trilith.lu_factor(a), b, adjoint=True),
+    "solve": trilith.solve,
+    "inv": lambda a, _: trilith.inv(a),
     "matmul": trilith.matmul,
 }
 

@@ -13,6 +13,7 @@ from trilith._tensor.checks import Array, as_input, as_operand, as_square, check
 from trilith._tensor.dtypes import WIDE_TYPES
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import writes
+from trilith._torch.library import on_own_shards
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._failures import RAISE_FIRST_FAILURE
 from trilith.linalg._formulas import product, transposed_if
@@ -94,7 +95,7 @@ def lu(A: Array, *, pivot: bool = True, out: tuple[Array, Array, Array] | None =
     else:
         RAISE_FIRST_FAILURE(info, "lu_factor")
         permutation = a.new_empty(0)
-    return LuMatrices(*delivered(outputs, permutation, _lower(factors[..., :steps]), factors[..., :steps, :].triu()))
+    return LuMatrices(*delivered(outputs, permutation, *on_own_shards(_triangles, factors)))
 
 
 @writes("out")
@@ -140,6 +141,11 @@ def _checked(A: Array, pivot: bool) -> Tensor:
 
 def _lower(factors: Tensor) -> Tensor:
     return factors.tril(-1) + torch.eye(*factors.shape[-2:], dtype=factors.dtype, device=factors.device)
+
+
+def _triangles(factors: Tensor) -> tuple[Tensor, Tensor]:
+    steps = min(factors.shape[-2], factors.shape[-1])
+    return _lower(factors[..., :steps]), factors[..., :steps, :].triu()
 
 
 def _by_lower(factors: Tensor, b: Tensor, left: bool, is_transposed: bool) -> Tensor:
