@@ -179,9 +179,16 @@ def check_apart(outputs: Sequence[Output], inputs: Mapping[str, Any], may_replac
         for name, out, shape in outputs:
             if out.shape != shape and (is_view(out) or not out.untyped_storage().resizable()):
                 raise ArgumentError(f"{name} is an empty view, but only a tensor with memory of its own can be resized")
+            if out.shape != shape and (twins := [x.name for x in outputs if x.name != name and _are_twins(x, out)]):
+                raise ArgumentError(f"{name} shares its memory with {twins[0]}, but needs its own to be resized")
             others = {key: x for key, x in may_replace.items() if isinstance(x, Tensor) and not same_view(out, x)}
             check_memory(name, out, taken | others)
             taken[name] = out
+
+
+def _are_twins(output: Output, empty: Tensor) -> bool:
+    """Whether they have one storage, which their addresses do not tell while it is empty."""
+    return output.tensor.untyped_storage() is empty.untyped_storage()
 
 
 def _launch(build: Build, arguments: Mapping[str, Any]) -> tuple[Program, dict[str, Any]] | None:

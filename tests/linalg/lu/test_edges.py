@@ -1,0 +1,20 @@
+"""LU at the edges: empty and odd shapes, shared memory, repeated calls, and what it refuses."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import trilith
+
+
+def normal(*shape, device="cpu"):
+    return torch.randn(shape, dtype=torch.float64, device=device)
+
+
+def test_one_empty_tensor_cannot_take_two_results():
+    a, empty, integers = normal(3, 3), normal(0), torch.empty(0, dtype=torch.int32)
+    with pytest.raises(trilith.ArgumentError, match=r"out\[1\] shares its memory with out\[2\]"):
+        trilith.lu(a, out=(normal(0), empty, empty))
+    with pytest.raises(trilith.ArgumentError, match=r"out\[1\] shares its memory with out\[2\]"):
+        trilith.lu_factor_ex(a, out=(a, integers, integers.detach()))
+    assert_close(tuple(trilith.lu(a, out=(normal(0), normal(0), empty))), tuple(torch.linalg.lu(a)))
