@@ -9,6 +9,7 @@ from trilith._errors import NotPositiveDefiniteError, SingularMatrixError, Trili
 from trilith._torch.operation import Operation
 
 _BY_LU = "lu_factor", "solve", "inv"
+_UNPIVOTED = "lu_factor(pivot=False)", "lu(pivot=False)"
 
 
 class ResultWithInfo(NamedTuple):
@@ -28,12 +29,15 @@ def result_or_raise(function: str, outcome: ResultWithInfo) -> Tensor:
 
 def _raise_first_failure(info: Tensor, function: str) -> None:
     if info.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise TrilithError(f"checking for errors waits for the GPU, which a CUDA graph cannot; use {function}_ex")
+        other = "lu_factor" if function in _UNPIVOTED else function
+        raise TrilithError(f"checking for errors waits for the GPU, which a CUDA graph cannot; use {other}_ex")
     orders = info.cpu().numpy().ravel()
     if not orders.any():
         return
     first = orders.nonzero()[0][0]
     which = f"trilith.{function}: " + (f"(Batch element {first}): " if info.ndim else "")
+    if function in _UNPIVOTED:
+        raise SingularMatrixError(f"{which}A is singular, or needs pivoting: its pivot number {orders[first]} is zero")
     if function in _BY_LU:
         raise SingularMatrixError(f"{which}A is singular: its pivot number {orders[first]} is zero")
     matrix = "covariance" if function == "gaussian_log_prob" else "A"

@@ -62,7 +62,7 @@ def lu_factor(A: Array, *, pivot: bool = True, out: tuple[Array, Array] | None =
         SingularMatrixError: A pivot is zero.
     """
     factors, pivots, info = GETRF.into(named_outputs(out, LuFactors._fields), _checked(A, pivot), pivot)
-    RAISE_FIRST_FAILURE(info, "lu_factor")
+    RAISE_FIRST_FAILURE(info, "lu_factor" if pivot else "lu_factor(pivot=False)")
     return LuFactors(factors, pivots)
 
 
@@ -74,7 +74,7 @@ def lu_factor_ex(
     check_flag("check_errors", check_errors)
     result = LuResult(*GETRF.into(named_outputs(out, LuResult._fields), _checked(A, pivot), pivot))
     if check_errors:
-        RAISE_FIRST_FAILURE(result.info, "lu_factor")
+        RAISE_FIRST_FAILURE(result.info, "lu_factor" if pivot else "lu_factor(pivot=False)")
     return result
 
 
@@ -93,7 +93,7 @@ def lu(A: Array, *, pivot: bool = True, out: tuple[Array, Array, Array] | None =
     if pivot:
         permutation = LASWP(torch.eye(rows, dtype=a.dtype, device=a.device), pivots[..., None], True)
     else:
-        RAISE_FIRST_FAILURE(info, "lu_factor")
+        RAISE_FIRST_FAILURE(info, "lu(pivot=False)")
         permutation = a.new_empty(0)
     return LuMatrices(*delivered(outputs, permutation, *on_own_shards(_triangles, factors)))
 

@@ -18,3 +18,9 @@ def test_one_empty_tensor_cannot_take_two_results():
     with pytest.raises(trilith.ArgumentError, match=r"out\[1\] shares its memory with out\[2\]"):
         trilith.lu_factor_ex(a, out=(a, integers, integers.detach()))
     assert_close(tuple(trilith.lu(a, out=(normal(0), normal(0), empty))), tuple(torch.linalg.lu(a)))
+
+
+@pytest.mark.parametrize("name", ["lu", "lu_factor"])
+def test_a_matrix_that_needs_pivoting_is_not_just_called_singular(name):
+    with pytest.raises(trilith.SingularMatrixError, match=rf"trilith.{name}\(pivot=False\): .* or needs pivoting"):
+        getattr(trilith, name)(torch.eye(2).flip(0), pivot=False)
