@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trilith._errors import ArgumentError
+from trilith._errors import ArgumentError, UnsupportedArgumentError
 from trilith._ops.getrf import build, laswp
 from trilith._ops.getrf.reference import reference, swapped
 from trilith._tensor.checks import Array, as_input, as_operand, as_square, check_flag
@@ -19,6 +19,8 @@ from trilith.linalg._failures import RAISE_FIRST_FAILURE
 from trilith.linalg._formulas import product, transposed_if
 from trilith.linalg._outputs import checked_outputs, delivered, named_outputs
 from trilith.linalg._solves import SOLVE_TRIANGULAR, as_right_hand_side, solution_of
+
+_MAX_ROWS = 2**31 - 1
 
 
 class LuFactors(NamedTuple):
@@ -136,7 +138,10 @@ def solved_by(factors: Tensor, pivots: Tensor, b: Tensor, is_transposed: bool) -
 
 def _checked(A: Array, pivot: bool) -> Tensor:
     check_flag("pivot", pivot)
-    return as_operand("A", A, 2, WIDE_TYPES)
+    a = as_operand("A", A, 2, WIDE_TYPES)
+    if a.shape[-2] > _MAX_ROWS:
+        raise UnsupportedArgumentError(f"A has {a.shape[-2]} rows, but int32 pivots can name only {_MAX_ROWS}")
+    return a
 
 
 def _lower(factors: Tensor) -> Tensor:

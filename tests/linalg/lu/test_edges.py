@@ -24,3 +24,19 @@ def test_one_empty_tensor_cannot_take_two_results():
 def test_a_matrix_that_needs_pivoting_is_not_just_called_singular(name):
     with pytest.raises(trilith.SingularMatrixError, match=rf"trilith.{name}\(pivot=False\): .* or needs pivoting"):
         getattr(trilith, name)(torch.eye(2).flip(0), pivot=False)
+
+
+def test_more_rows_than_pivots_can_name_are_refused():
+    with pytest.raises(trilith.ArgumentError, match="2147483648 rows"):
+        trilith.lu_factor_ex(torch.empty(2**31, 1, device="meta"))
+
+
+@pytest.mark.gpu
+def test_the_last_row_that_a_pivot_can_name():
+    rows = 2**31 - 1
+    if torch.cuda.mem_get_info()[0] < 5 * rows:
+        pytest.skip("needs 10 GiB")
+    a = torch.ones(rows, 1, device="cuda")
+    a[-1] = 2
+    assert trilith.lu_factor(a, out=(a, a.new_empty(1, dtype=torch.int32))).pivots.item() == rows
+    assert (a[0].item(), a[-1].item()) == (2, 0.5)

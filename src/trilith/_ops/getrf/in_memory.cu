@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) lu_in_memory(const __grid_
   const auto entry = [&](int row) -> Real& { return *lu.address(row, column); };
   const auto for_each_row = [&](auto visit) {
 #pragma unroll 4
-    for (int row = own; row < rows; row += THREADS) visit(row);
+    for (unsigned row = own; row < unsigned(rows); row += THREADS) visit(int(row));  // it may end past 2^31
     __syncthreads();
   };
 
