@@ -40,3 +40,32 @@ def test_the_last_row_that_a_pivot_can_name():
     a[-1] = 2
     assert trilith.lu_factor(a, out=(a, a.new_empty(1, dtype=torch.int32))).pivots.item() == rows
     assert (a[0].item(), a[-1].item()) == (2, 0.5)
+
+
+@pytest.mark.parametrize("pivot", [True, False])
+@pytest.mark.parametrize("shape", [(2, 3, 0), (2, 0, 3)], ids=str)
+def test_info_is_written_for_empty_matrices(any_device, shape, pivot):
+    a, info = normal(*shape, device=any_device), torch.ones(2, dtype=torch.int32, device=any_device)
+    trilith.lu_factor_ex(a, pivot=pivot, out=(a, info.new_empty(2, 0), info))
+    assert info.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("shape", [(1, 129), (2, 513, 2), (4096, 9), (4097, 3), (16384, 2), (16385, 3)], ids=str)
+def test_both_sides_of_each_kernel_s_limit(device, shape):
+    a = normal(*shape, device=device)
+    assert_close(tuple(trilith.lu_factor_ex(a)), tuple(torch.linalg.lu_factor_ex(a.cpu())), check_device=False)
+
+
+SYSTEMS = {
+    "expanded": lambda x: (x[:, :4].expand(2, 4, 4), x[:, 4:]),
+    "augmented": lambda x: x.split(4, 1),
+    "transposed": lambda x: (x[:, :4], x[:, :4].mT),
+    "overlapping": lambda x: (x.as_strided((2, 4, 4), (2, 1, 1)), x[0, :4]),
+}
+
+
+@pytest.mark.parametrize("name", SYSTEMS)
+def test_repeated_solves_with_views_of_one_tensor(device, name):
+    for whole in normal(3, 4, 8, device=device):
+        a, b = SYSTEMS[name](whole)
+        assert_close(tuple(trilith.solve_ex(a, b)), tuple(torch.linalg.solve_ex(a, b)))
