@@ -42,7 +42,7 @@ def test_json_alone_on_standard_output_and_a_shape_that_does_not_fit(command):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("lu", "no suite 'lu'; choose among cholesky"),
+        ("fft", "no suite 'fft'; choose among cholesky"),
         ("cholesky --shape 512", "needs batch x n, such as 4096x32"),
         ("--shape 0x4", "needs batch x n"),
         ("--dtype int8", "has float32, float64, bfloat16"),
