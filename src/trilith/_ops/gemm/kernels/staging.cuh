@@ -149,22 +149,28 @@ template <bool kIsB> struct alignas(128) ShiftedTile : TileShape<kIsB> {
       start_aligned(own, own_line, own_entry), start_aligned(last, thread, kLength);
     }
 
-    // A vector that an edge cuts takes twice the instructions.
+    // A vector that an edge cuts takes twice the instructions. compute-sanitizer counts all its bytes as read, so in
+    // the lines that may end an allocation it goes entry by entry.
     void copy_next(ShiftedTile& to, const Factor& factor) {
       const auto is_cut = [](auto& cursor) { return 0 < cursor.entries_left && cursor.entries_left < kVector; };
-      if (any_lane(is_cut(own) || is_cut(last))) copy<true>(to, factor);
-      else copy<false>(to, factor);
+      if (!any_lane(is_cut(own) || is_cut(last))) copy<kWhole>(to, factor);
+      else if (kIsTransposed && own.lines_left + own_line > kLines) copy<kFirstBytes>(to, factor);
+      else copy<kEachEntry>(to, factor);
       own.advance(factor), last.advance(factor);
     }
 
    private:
-    template <bool kMayBeCut> void copy(ShiftedTile& to, const Factor& factor) const {
+    enum Reading { kWhole, kFirstBytes, kEachEntry };
+
+    template <Reading kReading> void copy(ShiftedTile& to, const Factor& factor) const {
       const auto copy_vector = [&](int place, const Entry* from, const auto& cursor, int line) {
         const auto* vector = reinterpret_cast<const uint4*>(from);
         const bool is_read = line < (cursor.entries_left > 0 ? cursor.lines_left : 0);
-        const int bytes = min(cursor.entries_left, +kVector) * sizeof(Entry);
-        if constexpr (kMayBeCut) cp_async_bytes(to.entries + place, vector, is_read ? bytes : 0);
-        else cp_async_or_zero(to.entries + place, vector, is_read);
+        const int entries = is_read ? min(cursor.entries_left, +kVector) : 0;
+        if (kReading == kFirstBytes) cp_async_bytes(to.entries + place, vector, entries * sizeof(Entry));
+        else if (kReading == kWhole || entries % kVector == 0) cp_async_or_zero(to.entries + place, vector, is_read);
+        else
+          UNROLLED for (int i = 0; i < kVector; ++i) cp_async_or_zero(to.entries + place + i, from + i, i < entries);
       };
       const Entry* from = own.at;
       UNROLLED for (int line = 0; line < kLines; line += kLinesAtOnce, from += kLinesAtOnce * to.line_stride(factor))
