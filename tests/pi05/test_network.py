@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from support.checkpoints import CHUNK, tiny_weights
-from support.compiling import Recorder
+from support.compiling import Recorder, assert_compile_for
 from support.oracle import random_inputs
 
 import trilith
@@ -150,6 +150,7 @@ def test_the_full_model_s_kernels_compile_for_other_gpus(architecture, dtype, ch
     images, tokens, noise = random_inputs(TINY, 2, 48, chunk)
     recorder.kernels.clear()
     model.sample(images.movedim(1, -1), tokens, noise)
-    assert all(isinstance(kernel, TritonKernel) for kernel in recorder.kernels)
-    for kernel in recorder.kernels:
+    in_triton = {kernel for kernel in recorder.kernels if isinstance(kernel, TritonKernel)}
+    assert_compile_for(architecture, recorder.kernels - in_triton)
+    for kernel in in_triton:
         assert compile_for(kernel, trilith.device_info(architecture)).cubin.startswith(b"\x7fELF")

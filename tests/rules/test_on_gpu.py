@@ -22,12 +22,12 @@ REPEATS = 10_000
 SMALL = {name: entry.call for name, entry in CATALOGUE.items() if not entry.waits}
 WAITING_ON_FLAGS = {
     "Cholesky's tile graph": partial(CATALOGUE["cholesky_ex"].call, sizes=Sizes((2,), n=520)),
-    "a solve's tile graph": partial(CATALOGUE["cholesky_solve"].call, sizes=Sizes((2,), n=520, k=520)),
+    "a solve's tile graph": partial(CATALOGUE["cholesky_solve"].call, sizes=Sizes((8,), n=520, k=520)),
     "an inverse's tile graph": partial(CATALOGUE["cholesky_inverse"].call, sizes=Sizes((2,), n=520)),
     "the streamed solve": partial(CATALOGUE["cholesky_solve"].call, sizes=Sizes((2,), n=520, k=1)),
 }
 WITH_WORKSPACE = WAITING_ON_FLAGS | {
-    "a packed product": partial(CATALOGUE["matmul"].call, sizes=Sizes((), 1024, 1024, 1024)),
+    "a packed product": partial(CATALOGUE["matmul"].call, sizes=Sizes((), 2048, 2048, 2048)),
     "a split product": partial(CATALOGUE["matmul"].call, sizes=Sizes((), 9, 30_000, 9)),
 }
 NEVER_WAITING = SMALL | WITH_WORKSPACE
