@@ -33,7 +33,8 @@ def outcome(call):
 
 launcher.current = Recorder(trilith.device_info("sm_90"))
 for family, cases in FAMILIES.items():
-    print(family, *{outcome(lambda: case.ours(*(draw(torch.Generator()) for draw in case.inputs))) for case in cases})
+    outcomes = {outcome(lambda: case.ours(*(draw(torch.Generator()) for draw in case.inputs))) for case in cases}
+    print(family, *sorted(outcomes))
 print("backward", outcome(trilith.cholesky_ex(torch.eye(3, requires_grad=True)).L.sum().backward))
 """
 
@@ -48,6 +49,7 @@ def kernel(monkeypatch):
 def test_without_triton_every_call_runs_or_says_what_is_missing():
     assert output_of(start_python("-c", WITHOUT_TRITON)).splitlines() == [
         *(f"{family} runs" for family in ("Cholesky", "solves")),
+        "LU explained runs",  # one panel needs no Triton
         *(f"{family} explained" for family in ("products", "level 3", "rows", "attention", "pi0.5", "backward")),
     ]
 
