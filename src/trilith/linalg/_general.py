@@ -10,11 +10,11 @@ from trilith._errors import ArgumentError
 from trilith._tensor.checks import Array, as_input, as_square, check_flag
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import writes
-from trilith._torch.operation import Operation, Result
+from trilith._torch.operation import Operation
 from trilith.linalg._failures import RAISE_FIRST_FAILURE, ResultWithInfo
 from trilith.linalg._formulas import constant_factors, minus, outer_operands, product, transposed_if
 from trilith.linalg._lu import GETRF, solved_by
-from trilith.linalg._outputs import checked_outputs, delivered
+from trilith.linalg._outputs import checked_outputs, delivered, result_layouts
 from trilith.linalg._solves import as_right_hand_side, solution_of
 
 
@@ -66,7 +66,7 @@ def inv_ex(A: Array, *, check_errors: bool = False, out: tuple[Array, Array] | N
 def _inverse(A: Array, out: Any, *, has_info: bool, check_errors: bool) -> Sequence[Tensor]:
     check_flag("check_errors", check_errors)
     a = as_square("A", A)
-    outputs = checked_outputs(out, _results(a, "inverse", a.shape, has_info), A=a)
+    outputs = checked_outputs(out, result_layouts(a, "inverse", a.shape, has_info), A=a)
     identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
     return delivered(outputs, *_solved(a, identity, False, "inv" if check_errors else None)[: 1 + has_info])
 
@@ -82,14 +82,10 @@ def _solution(A: Array, B: Array, left: bool, out: Any, *, has_info: bool, check
         raise ArgumentError(f"B has shape {tuple(given.shape)}, but A needs ({a.shape[-1]},)")
     b = as_right_hand_side(given[..., None] if are_vectors else given, "A", a, left)
     shape = solution_of(a, b).shape[: -1 if are_vectors else None]
-    outputs = checked_outputs(out, _results(a, "result", shape, has_info), A=a, B=given)
+    outputs = checked_outputs(out, result_layouts(a, "result", shape, has_info), A=a, B=given)
     x, info = _solved(a, transposed_if(not left, b), not left, "solve" if check_errors else None)
     x = x.squeeze(-1) if are_vectors else transposed_if(not left, x)
     return delivered(outputs, *(x, info)[: 1 + has_info])
-
-
-def _results(a: Tensor, name: str, shape: Sequence[int], has_info: bool) -> dict[str, Result]:
-    return {name: Result(shape, a.dtype)} | ({"info": Result(a.shape[:-2], torch.int32)} if has_info else {})
 
 
 def _solved(a: Tensor, b: Tensor, is_transposed: bool, raises_as: str | None) -> tuple[Tensor, Tensor]:

@@ -3,17 +3,18 @@
 Factoring A from its last row up gives A = M^T M with a lower triangular M. So A^-1 = M^-1 M^-T, and M^-1 is the factor.
 """
 
-import torch
+from typing import Any
+
 from torch import Tensor
 
 from trilith._errors import ArgumentTypeError
 from trilith._tensor.checks import Array, as_square, check_flag
-from trilith._tensor.outputs import Output, as_output, copy_into
+from trilith._tensor.outputs import copy_into
 from trilith._torch.call_cache import writes
 from trilith._torch.library import on_own_shards
-from trilith._torch.operation import check_apart
 from trilith.linalg._cholesky import CHOLESKY
 from trilith.linalg._failures import ResultWithInfo, result_or_raise
+from trilith.linalg._outputs import checked_outputs, result_layouts
 from trilith.linalg._solves import TRIANGULAR_INVERSE
 
 
@@ -31,7 +32,7 @@ def inverse_cholesky(A: Array, *, upper: bool = False, out: Array | None = None)
     Raises:
         NotPositiveDefiniteError: A matrix is not positive definite, or not finite.
     """
-    return result_or_raise("inverse_cholesky", _inverse_factor(A, upper, {} if out is None else {"out": out}))
+    return result_or_raise("inverse_cholesky", _inverse_factor(A, upper, out, has_info=False))
 
 
 @writes("out")
@@ -43,17 +44,15 @@ def inverse_cholesky_ex(
     `info` holds 0, or the last column `j` of `A`, counted from 1, for which `A[j - 1:, j - 1:]` is not positive
     definite. `out` takes the result, or is a pair `(result, info)`.
     """
-    if not isinstance(out, (tuple, list)):
-        return _inverse_factor(A, upper, {} if out is None else {"out": out})
-    if len(out) != 2:
+    if isinstance(out, (tuple, list)) and len(out) != 2:
         raise ArgumentTypeError(f"out has {len(out)} items, but a tensor or a pair (result, info) is needed")
-    return _inverse_factor(A, upper, {"out[0]": out[0], "out[1]": out[1]})
+    return _inverse_factor(A, upper, out, has_info=isinstance(out, (tuple, list)))
 
 
-def _inverse_factor(A: Array, upper: bool, out: dict[str, Array]) -> ResultWithInfo:
+def _inverse_factor(A: Array, upper: bool, out: Any, *, has_info: bool) -> ResultWithInfo:
     a = as_square("A", A)
     check_flag("upper", upper)
-    outputs = _checked_outputs(a, out)
+    outputs = checked_outputs(out, result_layouts(a, "result", a.shape, has_info), A=a)
     m, info = on_own_shards(_factor_from_the_end, a)
     arguments = m.mT if upper else m, upper, False
     if not outputs:
@@ -63,14 +62,6 @@ def _inverse_factor(A: Array, upper: bool, out: dict[str, Array]) -> ResultWithI
         copy_into(outputs[1], info)
         info = outputs[1].tensor
     return ResultWithInfo(outputs[0].tensor, info)
-
-
-def _checked_outputs(a: Tensor, out: dict[str, Array]) -> list[Output]:
-    layouts = (a.shape, a.dtype), (a.shape[:-2], torch.int32)
-    outputs = [as_output(*given, *layout, a.device) for given, layout in zip(out.items(), layouts, strict=False)]
-    if outputs:
-        check_apart(outputs, {}, may_replace={"A": a})
-    return outputs
 
 
 def _factor_from_the_end(a: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trilith._errors import ArgumentTypeError
@@ -22,6 +23,11 @@ def named_outputs(out: Any, results: Sequence[str]) -> dict[str, tuple[str, Arra
         needed = "a pair" if len(results) == 2 else "a triple"
         raise ArgumentTypeError(f"out is a {type(out).__name__}, but {needed} ({', '.join(results)}) is needed")
     return {name: (f"out[{place}]", out[place]) for place, name in enumerate(results)}
+
+
+def result_layouts(a: Tensor, name: str, shape: Sequence[int], has_info: bool) -> dict[str, Result]:
+    """Of one result that comes of factoring `a`, and perhaps of info."""
+    return {name: Result(shape, a.dtype)} | ({"info": Result(a.shape[:-2], torch.int32)} if has_info else {})
 
 
 def checked_outputs(out: Any, results: Mapping[str, Result], **inputs: Tensor) -> list[Output]:
