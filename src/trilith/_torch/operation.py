@@ -93,19 +93,18 @@ class Operation:
 
     def into(self, outs: Mapping[str, tuple[str, Array]], *arguments: Any) -> Any:
         """Check the caller's outputs, and `write`. By its result's name, each has its own name and its array."""
+        if not (outs or self.operator.written):
+            return self(*arguments)
         named = self.named(arguments)
         results, device = self.results(**named), arguments[0].device
         outputs = {
             name: as_output(label, array, results[name].shape, results[name].dtype, device)
             for name, (label, array) in outs.items()
         }
-        if written := [
-            *(Output(name, named[name], named[name].shape) for name in self.operator.written),
-            *outputs.values(),
-        ]:
-            replaceable = list(named) if self.may_replace is None else self.may_replace
-            replaced = {name: named.pop(name) for name in replaceable}
-            check_apart(written, named, replaced)
+        written = [Output(name, named[name], named[name].shape) for name in self.operator.written]
+        replaceable = list(named) if self.may_replace is None else self.may_replace
+        replaced = {name: named.pop(name) for name in replaceable}
+        check_apart([*written, *outputs.values()], named, replaced)
         return self.write(outputs, *arguments)
 
     def write(self, outputs: Mapping[str, Output], *arguments: Any) -> Any:
