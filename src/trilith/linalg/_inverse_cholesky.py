@@ -9,12 +9,11 @@ from torch import Tensor
 
 from trilith._errors import ArgumentTypeError
 from trilith._tensor.checks import Array, as_square, check_flag
-from trilith._tensor.outputs import copy_into
 from trilith._torch.call_cache import writes
 from trilith._torch.library import on_own_shards
 from trilith.linalg._cholesky import CHOLESKY
 from trilith.linalg._failures import ResultWithInfo, result_or_raise
-from trilith.linalg._outputs import checked_outputs, result_layouts
+from trilith.linalg._outputs import checked_outputs, delivered, result_layouts
 from trilith.linalg._solves import TRIANGULAR_INVERSE
 
 
@@ -58,10 +57,7 @@ def _inverse_factor(A: Array, upper: bool, out: Any, *, has_info: bool) -> Resul
     if not outputs:
         return ResultWithInfo(TRIANGULAR_INVERSE(*arguments), info)
     TRIANGULAR_INVERSE.write({"out": outputs[0]}, *arguments)
-    if len(outputs) == 2:
-        copy_into(outputs[1], info)
-        info = outputs[1].tensor
-    return ResultWithInfo(outputs[0].tensor, info)
+    return ResultWithInfo(outputs[0].tensor, *delivered(outputs[1:], info))
 
 
 def _factor_from_the_end(a: Tensor) -> tuple[Tensor, Tensor]:

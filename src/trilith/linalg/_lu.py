@@ -63,9 +63,7 @@ def lu_factor(A: Array, *, pivot: bool = True, out: tuple[Array, Array] | None =
     Raises:
         SingularMatrixError: A pivot is zero.
     """
-    factors, pivots, info = GETRF.into(named_outputs(out, LuFactors._fields), _checked(A, pivot), pivot)
-    RAISE_FIRST_FAILURE(info, "lu_factor" if pivot else "lu_factor(pivot=False)")
-    return LuFactors(factors, pivots)
+    return LuFactors(*_factored(A, pivot, out, LuFactors._fields, check_errors=True)[:2])
 
 
 @writes("out")
@@ -74,10 +72,7 @@ def lu_factor_ex(
 ) -> LuResult:
     """As `lu_factor`, but report a zero pivot in `info`. Only with `check_errors` does it wait and raise."""
     check_flag("check_errors", check_errors)
-    result = LuResult(*GETRF.into(named_outputs(out, LuResult._fields), _checked(A, pivot), pivot))
-    if check_errors:
-        RAISE_FIRST_FAILURE(result.info, "lu_factor" if pivot else "lu_factor(pivot=False)")
-    return result
+    return _factored(A, pivot, out, LuResult._fields, check_errors=check_errors)
 
 
 @writes("out")
@@ -134,6 +129,13 @@ def solved_by(factors: Tensor, pivots: Tensor, b: Tensor, is_transposed: bool) -
         x: Tensor = LASWP(_by_lower(factors, _by_upper(factors, b, True, True), True, True), pivots, True)
         return x
     return _by_upper(factors, _by_lower(factors, LASWP(b, pivots, False), True, False), True, False)
+
+
+def _factored(A: Array, pivot: bool, out: Any, written: Sequence[str], *, check_errors: bool) -> LuResult:
+    result = LuResult(*GETRF.into(named_outputs(out, written), _checked(A, pivot), pivot))
+    if check_errors:
+        RAISE_FIRST_FAILURE(result.info, "lu_factor" if pivot else "lu_factor(pivot=False)")
+    return result
 
 
 def _checked(A: Array, pivot: bool) -> Tensor:
