@@ -1,11 +1,9 @@
-import contextlib
-import gc
-import resource
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import pytest
+from support.processes import start_python
 
 from trilith._cli import main
 
@@ -32,19 +30,15 @@ def command(monkeypatch, capsys, tmp_path):
 
 
 @pytest.fixture
-def memory_cap():
-    """As `ulimit -v`, with so many bytes to spare."""
+def capped_command(monkeypatch, tmp_path):
+    """Runs one with so many bytes to spare. It gets a new process, since this one's free heap would be room too."""
     if sys.platform != "linux":
         pytest.skip("only Linux enforces the cap")
+    monkeypatch.chdir(tmp_path)
 
-    @contextlib.contextmanager
-    def capped(spare):
-        usual = resource.getrlimit(resource.RLIMIT_AS)
-        gc.collect()  # or garbage would make room later
-        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + int(spare), usual[1]))
-        try:
-            yield
-        finally:
-            resource.setrlimit(resource.RLIMIT_AS, usual)
+    def run(line, spare):
+        process = start_python(Path(__file__).with_name("under_a_cap.py"), str(int(spare)), *line.split(" "))
+        output, errors = process.communicate()
+        return Run(process.returncode, output, errors.splitlines())
 
-    return capped
+    return run

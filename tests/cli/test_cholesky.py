@@ -220,12 +220,11 @@ def test_a_file_too_large_for_memory_is_refused_unread(command):
 
 @pytest.mark.parametrize("share", [0.5, 1.5])
 @pytest.mark.parametrize("name", ["A.npy", "A.safetensors", "A.mtx"])
-def test_a_memory_cap_is_not_blamed_on_the_file(command, memory_cap, name, share):
+def test_a_memory_cap_is_not_blamed_on_the_file(capped_command, name, share):
     matrix = np.eye(3000)
     sparse = mtx("coordinate real symmetric", "3000 3000 1\n1 1 1\n")
     saved((name, dict([npy(matrix), tensors(a=torch.from_numpy(matrix)), sparse])[name]))
-    with memory_cap(share * matrix.nbytes):
-        run = command(f"cholesky {name} -o L.npy --device cpu")
+    run = capped_command(f"cholesky {name} -o L.npy --device cpu", share * matrix.nbytes)
     assert run == (1, "", ["trilith: the work does not fit in memory"])
 
 

@@ -352,11 +352,11 @@ def test_what_stops_it_from_starting_is_one_line(command, tmp_path, options, mes
 
 
 @pytest.mark.parametrize("share", [0.5, 1.5])
-def test_weights_past_a_memory_cap_are_one_line(command, memory_cap, tmp_path, share):
+def test_weights_past_a_memory_cap_are_one_line(capped_command, tmp_path, share):
     folder = checkpoints.save_openpi(tmp_path / "checkpoint")
     save_file({"weight": np.zeros(2**27, "u1")}, folder / "model.safetensors")
-    with memory_cap(share * 2**27):
-        run = command(f"serve {folder} --port 0 --state-in-prompt --relative-actions none --device cpu")
+    line = f"serve {folder} --port 0 --state-in-prompt --relative-actions none --device cpu"
+    run = capped_command(line, share * 2**27)
     assert run == (1, "", ["trilith: the work does not fit in memory"])
 
 
