@@ -12,7 +12,7 @@ from trilith._tensor.checks import Array, Precision, as_square, check_flag, chec
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import cached, writes
 from trilith._torch.operation import Operation, Result
-from trilith.linalg._failures import RAISE_FIRST_FAILURE
+from trilith.linalg._failures import NOT_POSITIVE_DEFINITE
 from trilith.linalg._formulas import product, transposed_if, triangle_of_product
 from trilith.linalg._outputs import named_outputs
 from trilith.linalg._solves import SOLVE_TRIANGULAR
@@ -46,7 +46,7 @@ def cholesky(A: Array, *, upper: bool = False, precision: Precision = "full", ou
         NotPositiveDefiniteError: A matrix is not positive definite, or not finite.
     """
     factor, info = _factored(A, upper, precision, out)
-    RAISE_FIRST_FAILURE(info, "cholesky")
+    NOT_POSITIVE_DEFINITE.raise_first(info, "cholesky")
     return factor
 
 
@@ -72,7 +72,7 @@ def cholesky_ex(
     a = _checked(A, upper, precision)
     results = CHOLESKY.into(named_outputs(out, CholeskyResult._fields), a, upper, precision)
     if check_errors:
-        RAISE_FIRST_FAILURE(results[1], "cholesky")
+        NOT_POSITIVE_DEFINITE.raise_first(results[1], "cholesky")
     return CholeskyResult(*results)
 
 

@@ -8,9 +8,6 @@ from torch import Tensor
 from trilith._errors import NotPositiveDefiniteError, SingularMatrixError, TrilithError
 from trilith._torch.operation import Operation
 
-_BY_LU = "lu_factor", "solve", "inv"
-_UNPIVOTED = "lu_factor(pivot=False)", "lu(pivot=False)"
-
 
 class ResultWithInfo(NamedTuple):
     """What the `_ex` forms of the functions that factor a matrix return."""
@@ -21,37 +18,46 @@ class ResultWithInfo(NamedTuple):
     """int32, of the matrices' batch shape: 0, or the column at which the factorisation failed, counted from 1."""
 
 
-def result_or_raise(function: str, outcome: ResultWithInfo) -> Tensor:
-    """Wait for the GPU, and raise in the function's name if a matrix failed."""
-    RAISE_FIRST_FAILURE(outcome.info, function)
-    return outcome.result
+class Failure(NamedTuple):
+    """What an info other than 0 means."""
+
+    check: Operation
+    problem: str
+    """With {} where the info goes."""
+
+    def raise_first(self, info: Tensor, function: str, ex_form: str = "") -> None:
+        """Wait for the GPU, and raise in the function's name if a matrix failed."""
+        self.check(info, function, ex_form or f"{function}_ex", self.problem)
+
+    def result_or_raise(self, function: str, outcome: ResultWithInfo) -> Tensor:
+        """The same, for what the `_ex` form returned."""
+        self.raise_first(outcome.info, function)
+        return outcome.result
 
 
-def _raise_first_failure(info: Tensor, function: str) -> None:
-    if info.is_cuda and torch.cuda.is_current_stream_capturing():
-        other = "lu_factor" if function in _UNPIVOTED else function
-        raise TrilithError(f"checking for errors waits for the GPU, which a CUDA graph cannot; use {other}_ex")
-    orders = info.cpu().numpy().ravel()
-    if not orders.any():
-        return
-    first = orders.nonzero()[0][0]
-    which = f"trilith.{function}: " + (f"(Batch element {first}): " if info.ndim else "")
-    if function in _UNPIVOTED:
-        raise SingularMatrixError(f"{which}A is singular, or needs pivoting: its pivot number {orders[first]} is zero")
-    if function in _BY_LU:
-        raise SingularMatrixError(f"{which}A is singular: its pivot number {orders[first]} is zero")
-    matrix = "covariance" if function == "gaussian_log_prob" else "A"
-    minor = "trailing minor from column" if function == "inverse_cholesky" else "leading minor of order"
-    raise NotPositiveDefiniteError(
-        f"{which}{matrix} is not positive-definite: its {minor} {orders[first]} is not positive, or not finite"
+def not_positive_definite(matrix: str = "A", minor: str = "leading minor of order") -> Failure:
+    """Of Cholesky."""
+    return Failure(
+        _RAISE_INDEFINITE, f"{matrix} is not positive-definite: its {minor} {{}} is not positive, or not finite"
     )
 
 
-RAISE_FIRST_FAILURE = Operation(
-    name="raise_first_failure",
-    schema="(Tensor info, str function) -> ()",
-    results=lambda **_: {},
-    reference=_raise_first_failure,
-    build=None,
-    is_a_check=True,
-)
+def _check(name: str, error: type[TrilithError]) -> Operation:
+    def raise_first(info: Tensor, function: str, ex_form: str, problem: str) -> None:
+        if info.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise TrilithError(f"checking for errors waits for the GPU, which a CUDA graph cannot; use {ex_form}")
+        orders = info.cpu().numpy().ravel()
+        if orders.any():
+            first = orders.nonzero()[0][0]
+            which = f"(Batch element {first}): " if info.ndim else ""
+            raise error(f"trilith.{function}: {which}{problem.format(orders[first])}")
+
+    schema = "(Tensor info, str function, str ex_form, str problem) -> ()"
+    return Operation(name, schema, results=lambda **_: {}, reference=raise_first, build=None, is_a_check=True)
+
+
+_RAISE_INDEFINITE = _check("raise_if_not_positive_definite", NotPositiveDefiniteError)
+_RAISE_SINGULAR = _check("raise_if_singular", SingularMatrixError)
+
+NOT_POSITIVE_DEFINITE = not_positive_definite()
+SINGULAR = Failure(_RAISE_SINGULAR, "A is singular: its pivot number {} is zero")

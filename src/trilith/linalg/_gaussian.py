@@ -13,7 +13,7 @@ from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import only_reads
 from trilith._torch.library import on_own_shards
 from trilith._torch.operation import Operation, Result
-from trilith.linalg._failures import ResultWithInfo, result_or_raise
+from trilith.linalg._failures import ResultWithInfo, not_positive_definite
 from trilith.linalg._formulas import (
     minus,
     outer_operands,
@@ -49,7 +49,8 @@ def gaussian_log_prob(
     """
     if covariance is None:
         return _given_factor(*_checked(y, covariance, factor, mean))
-    return result_or_raise("gaussian_log_prob", gaussian_log_prob_ex(y, covariance, factor=factor, mean=mean))
+    outcome = gaussian_log_prob_ex(y, covariance, factor=factor, mean=mean)
+    return not_positive_definite("covariance").result_or_raise("gaussian_log_prob", outcome)
 
 
 @only_reads

@@ -11,7 +11,7 @@ from trilith._tensor.checks import Array, as_input, as_square, check_flag
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import writes
 from trilith._torch.operation import Operation
-from trilith.linalg._failures import RAISE_FIRST_FAILURE, ResultWithInfo
+from trilith.linalg._failures import SINGULAR, ResultWithInfo
 from trilith.linalg._formulas import constant_factors, minus, outer_operands, product, transposed_if
 from trilith.linalg._lu import GETRF, solved_by
 from trilith.linalg._outputs import checked_outputs, delivered, result_layouts
@@ -92,7 +92,7 @@ def _solved(a: Tensor, b: Tensor, is_transposed: bool, raises_as: str | None) ->
     factors, pivots, info = constant_factors(GETRF, a, True)
     x = SOLVE(a, factors, pivots[..., None], b, is_transposed)
     if raises_as:
-        RAISE_FIRST_FAILURE(info, raises_as)
+        SINGULAR.raise_first(info, raises_as)
     return x, info
 
 

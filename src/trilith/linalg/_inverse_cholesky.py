@@ -12,9 +12,11 @@ from trilith._tensor.checks import Array, as_square, check_flag
 from trilith._torch.call_cache import writes
 from trilith._torch.library import on_own_shards
 from trilith.linalg._cholesky import CHOLESKY
-from trilith.linalg._failures import ResultWithInfo, result_or_raise
+from trilith.linalg._failures import ResultWithInfo, not_positive_definite
 from trilith.linalg._outputs import checked_outputs, delivered, result_layouts
 from trilith.linalg._solves import TRIANGULAR_INVERSE
+
+_FAILURE = not_positive_definite(minor="trailing minor from column")
 
 
 @writes("out")
@@ -31,7 +33,7 @@ def inverse_cholesky(A: Array, *, upper: bool = False, out: Array | None = None)
     Raises:
         NotPositiveDefiniteError: A matrix is not positive definite, or not finite.
     """
-    return result_or_raise("inverse_cholesky", _inverse_factor(A, upper, out, has_info=False))
+    return _FAILURE.result_or_raise("inverse_cholesky", _inverse_factor(A, upper, out, has_info=False))
 
 
 @writes("out")

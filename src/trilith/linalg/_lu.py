@@ -15,12 +15,13 @@ from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import writes
 from trilith._torch.library import on_own_shards
 from trilith._torch.operation import Operation, Result
-from trilith.linalg._failures import RAISE_FIRST_FAILURE
+from trilith.linalg._failures import SINGULAR
 from trilith.linalg._formulas import product, transposed_if
 from trilith.linalg._outputs import checked_outputs, delivered, named_outputs
 from trilith.linalg._solves import SOLVE_TRIANGULAR, as_right_hand_side, solution_of
 
 _MAX_ROWS = 2**31 - 1
+_NEEDS_PIVOTING = SINGULAR._replace(problem="A is singular, or needs pivoting: its pivot number {} is zero")
 
 
 class LuFactors(NamedTuple):
@@ -90,7 +91,7 @@ def lu(A: Array, *, pivot: bool = True, out: tuple[Array, Array, Array] | None =
     if pivot:
         permutation = LASWP(torch.eye(rows, dtype=a.dtype, device=a.device), pivots[..., None], True)
     else:
-        RAISE_FIRST_FAILURE(info, "lu(pivot=False)")
+        _NEEDS_PIVOTING.raise_first(info, "lu(pivot=False)", "lu_factor_ex")
         permutation = a.new_empty(0)
     return LuMatrices(*delivered(outputs, permutation, *on_own_shards(_triangles, factors)))
 
@@ -134,7 +135,8 @@ def solved_by(factors: Tensor, pivots: Tensor, b: Tensor, is_transposed: bool) -
 def _factored(A: Array, pivot: bool, out: Any, written: Sequence[str], *, check_errors: bool) -> LuResult:
     result = LuResult(*GETRF.into(named_outputs(out, written), _checked(A, pivot), pivot))
     if check_errors:
-        RAISE_FIRST_FAILURE(result.info, "lu_factor" if pivot else "lu_factor(pivot=False)")
+        failure, function = (SINGULAR, "lu_factor") if pivot else (_NEEDS_PIVOTING, "lu_factor(pivot=False)")
+        failure.raise_first(result.info, function, "lu_factor_ex")
     return result
 
 

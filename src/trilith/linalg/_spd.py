@@ -12,7 +12,7 @@ from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import only_reads
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._cholesky import CHOLESKY
-from trilith.linalg._failures import ResultWithInfo, result_or_raise
+from trilith.linalg._failures import NOT_POSITIVE_DEFINITE, ResultWithInfo
 from trilith.linalg._formulas import constant_factors, minus, outer_operands, product, symmetric_part
 from trilith.linalg._solves import CHOLESKY_INVERSE, CHOLESKY_SOLVE, as_right_hand_side, solution_of
 
@@ -30,7 +30,7 @@ def solve_spd(A: Array, B: Array) -> Tensor:
     Raises:
         NotPositiveDefiniteError: A matrix is not positive definite, or not finite.
     """
-    return result_or_raise("solve_spd", solve_spd_ex(A, B))
+    return NOT_POSITIVE_DEFINITE.result_or_raise("solve_spd", solve_spd_ex(A, B))
 
 
 @only_reads
@@ -58,7 +58,7 @@ def logdet_spd(A: Array) -> Tensor:
     Raises:
         NotPositiveDefiniteError: A matrix is not positive definite, or not finite.
     """
-    return result_or_raise("logdet_spd", logdet_spd_ex(A))
+    return NOT_POSITIVE_DEFINITE.result_or_raise("logdet_spd", logdet_spd_ex(A))
 
 
 @only_reads
@@ -81,7 +81,7 @@ def inverse_spd(A: Array) -> Tensor:
     Raises:
         NotPositiveDefiniteError: A matrix is not positive definite, or not finite.
     """
-    return result_or_raise("inverse_spd", inverse_spd_ex(A))
+    return NOT_POSITIVE_DEFINITE.result_or_raise("inverse_spd", inverse_spd_ex(A))
 
 
 @only_reads

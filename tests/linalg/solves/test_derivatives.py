@@ -91,7 +91,8 @@ def test_the_log_density_s_gradient_needs_one_factor_and_one_inverse():
     with Calls() as calls:
         result_and_gradients(CASES["gaussian_log_prob"].ours, a, b)
     ours = [name.removeprefix("trilith::") for name in calls.names if name.startswith("trilith::")]
-    assert ours == ["cholesky", "gaussian_log_prob", "raise_first_failure", "solve_spd", "invert_spd", "matmul"]
+    assert ours[:3] == ["cholesky", "gaussian_log_prob", "raise_if_not_positive_definite"]
+    assert ours[3:] == ["solve_spd", "invert_spd", "matmul"]
 
 
 def test_an_expanded_matrix_is_factored_once(monkeypatch):
