@@ -100,6 +100,8 @@ FACTORS_AND_SOLVES = [
     *factoring(trilith.solve, lambda d: dict(A=d.square(), B=d.sides(), left=True), is_general=True, may_share=("A",)),
     *factoring(trilith.inv, lambda d: dict(A=d.square()), is_general=True),
     solving(trilith.lu, lambda d: dict(A=d.square(), pivot=True)),
+    solving(trilith.det, lambda d: dict(A=d.square()), may_share=("A",)),
+    solving(trilith.slogdet, lambda d: dict(A=d.square()), may_share=("A",)),
     solving(trilith.lu_solve, by_lu, may_share=("LU", "pivots")),
     *factoring(trilith.inverse_cholesky, lambda d: dict(A=d.triangle(), upper=True)),
     *factoring(

@@ -59,6 +59,7 @@ lu, lu_factor, lu_factor_ex, lu_solve, solve, solve_ex, inv, inv_ex = (
     getattr(torch.linalg, name)
     for name in ("lu", "lu_factor", "lu_factor_ex", "lu_solve", "solve", "solve_ex", "inv", "inv_ex")
 )
+det, slogdet = torch.linalg.det, torch.linalg.slogdet
 
 
 def inverse_cholesky(A, upper=False):

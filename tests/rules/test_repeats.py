@@ -34,9 +34,9 @@ def is_one_program(entry, has_out):
     return not (
         entry.waits
         or entry.name.startswith(("gemm_batched", "inverse_", "logdet", "gaussian", "quantize"))
-        or entry.function in (trilith.inv_ex, trilith.lu)
+        or entry.function is trilith.lu
         or (has_out and entry.function in (nn.add_, nn.add_positions_, nn.euler_step_))
-        or (has_out and entry.function in (trilith.solve_ex, trilith.lu_solve))
+        or (has_out and entry.name in ("solve_ex", "inv_ex", "lu_solve", "det", "slogdet"))
     )
 
 

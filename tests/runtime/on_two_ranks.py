@@ -32,6 +32,8 @@ FUNCTIONS = {
     "lu_solve": lambda a, b: trilith.lu_solve(*trilith.lu_factor(a), b, adjoint=True),
     "solve": trilith.solve,
     "inv": lambda a, _: trilith.inv(a),
+    "det": lambda a, _: trilith.det(a),
+    "slogdet": lambda a, _: trilith.slogdet(a).logabsdet,
     "matmul": trilith.matmul,
 }
 

@@ -1,9 +1,12 @@
+import pytest
 import torch
+from support.matrices import damped_gram
 
 import trilith
 from trilith._jit.arguments import Workspace
 from trilith._jit.program import Memset, Program
 from trilith._ops.gemm.build import build as gemm
+from trilith._ops.gemm.geam import build_geam
 from trilith._ops.potrf.build import build as potrf
 from trilith._ops.trsm.build import build as trsm
 from trilith._torch.operation import launch
@@ -28,6 +31,18 @@ def test_programs_join_on_views_of_one_operand(device):
     expected = trilith.cholesky(a)
     assert launch(by_halves, a=a, info=a.new_empty((), dtype=torch.int32), minus_one=-1.0)
     torch.testing.assert_close(a.tril(), expected)
+
+
+@pytest.mark.parametrize("condition", [0, 1])
+def test_a_conditional_program_runs_only_if_the_device_says_so(device, condition):
+    def build(device, a, info, minus_one, copy, wanted):
+        return Program(by_halves(device, a, info, minus_one), build_geam(device, copy, a)).only_if(wanted.data)
+
+    given = damped_gram(n=100).to(device)
+    a, copy, wanted = given.clone(), torch.zeros_like(given), torch.tensor(condition, dtype=torch.int32, device=device)
+    assert launch(build, a=a, info=torch.empty_like(wanted), minus_one=-1.0, copy=copy, wanted=wanted)
+    torch.testing.assert_close(a.tril(), torch.linalg.cholesky(given) if condition else given.tril())
+    assert torch.equal(copy, condition * a)
 
 
 def test_joined_programs_share_their_workspace_but_not_the_outer_one():

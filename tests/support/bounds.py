@@ -45,18 +45,33 @@ def cholesky(factor, a):
 
 def lu(factors, pivots, a):
     """Float64 is measured in its own eps, and by a product that rounds as much again."""
-    order = torch.arange(a.shape[-2]).repeat(*pivots.shape[:-1], 1)
+    exact, sizes = (torch.matmul(*triangles_of(x)) for x in (factors.double(), _at_least_normal(factors)))
+    terms, steps = sizes * (torch.finfo(a.dtype).eps / EPS), pivots.shape[-1]
+    return _worst(_units(exact - swapped(a, pivots), terms, steps if a.dtype == torch.float32 else 0))
+
+
+def lu_solve(x, factors, pivots, a, b):
+    """Of `a @ x = b`. As through Cholesky, no solve can give back what the factors have lost to underflow."""
+    (lower, upper), a, b, n = triangles_of(factors.double()), swapped(a, pivots), swapped(b, pivots), a.shape[-1]
+    lost = (lower @ upper - a).clamp(-n * SUBNORMAL, n * SUBNORMAL)
+    terms = 3 * torch.matmul(*triangles_of(_at_least_normal(factors))) @ _at_least_normal(x)
+    units = _units((a + lost) @ x.double() - b, terms * (torch.finfo(x.dtype).eps / EPS), n * (x.itemsize == 4))
+    return _worst(units, _overflowed(x, b, (lower, False), (upper, True)))
+
+
+def triangles_of(factors):
+    steps = min(factors.shape[-2:])
+    lower = factors[..., :steps].tril(-1) + torch.eye(factors.shape[-2], steps, device=factors.device)
+    return lower, factors[..., :steps, :].triu()
+
+
+def swapped(x, pivots):
+    """P^T x, in float64."""
+    order = torch.arange(x.shape[-2]).repeat(*pivots.shape[:-1], 1)
     for step, other in enumerate(pivots.cpu().long().split(1, -1)):
         displaced, order[..., step, None] = order[..., step, None].clone(), order.gather(-1, other - 1)
         order.scatter_(-1, other - 1, displaced)
-    steps, swapped = pivots.shape[-1], a.double().take_along_dim(order.to(a.device)[..., None], -2)
-
-    def product_of(packed):
-        lower = packed[..., :steps].tril(-1) + torch.eye(a.shape[-2], steps, device=a.device)
-        return lower @ packed[..., :steps, :].triu()
-
-    terms = product_of(_at_least_normal(factors)) * (torch.finfo(a.dtype).eps / EPS)
-    return _worst(_units(product_of(factors.double()) - swapped, terms, steps if a.dtype == torch.float32 else 0))
+    return x.double().take_along_dim(order.to(x.device)[..., None], -2)
 
 
 def cholesky_solve(x, factor, b, a=None):

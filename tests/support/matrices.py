@@ -34,6 +34,31 @@ HARD = {
 }
 
 
+def with_condition(n, condition):
+    """Not symmetric. Its singular values fall geometrically from 1."""
+    left, right = torch.linalg.qr(torch.randn(2, n, n, dtype=torch.float64)).Q
+    return left * condition ** -torch.linspace(0, 1, n, dtype=torch.float64) @ right
+
+
+def lapack_s_kinds(n, dtype):
+    """The eleven on which LAPACK tests getrf. They are in their own type."""
+    info, plain = torch.finfo(dtype), with_condition(n, 2)
+    upper, small = torch.linalg.qr(plain).R, info.tiny / info.eps / 4
+    zeroed = {"first column zero": [0], "last column zero": [n - 1], "last half zero": range(n // 2, n)}
+    kinds = {
+        "diagonal": torch.linalg.svdvals(plain).diag(),
+        "upper": upper,
+        "lower": upper.T,
+        "condition 2": plain,
+        **{name: plain.index_fill(1, torch.tensor(columns), 0) for name, columns in zeroed.items()},
+        "ill-conditioned": with_condition(n, (0.1 / info.eps) ** 0.5),
+        "nearly singular": with_condition(n, 0.1 / info.eps),
+        "near underflow": plain * small,
+        "near overflow": plain / small,
+    }
+    return {name: a.to(dtype) for name, a in kinds.items()}
+
+
 def mirrored(a):
     """The symmetric matrices that have this lower triangle."""
     return a.tril() + a.tril(-1).mT

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trilith._jit import launcher
+from trilith._jit.device import FAST_FP64
 from trilith._kernels.launches import OLDEST_CAPABILITY
 from trilith._torch.internals import precision_of_products
 
@@ -26,7 +27,6 @@ _MIN_TINY_BATCH = 1 << 15
 _MEASURED_GPU = (9, 0)
 # A100, B200 and B300. Elsewhere three FP16 products need not be quicker than one in FP32.
 _GPUS_WITH_FAST_FP16 = ((8, 0), (10, 0), (10, 3))
-_GPUS_WITH_FAST_FP64 = ((8, 0), (10, 0))
 # Up to these terms for each matrix, PyTorch's factorisations and solves wait for latency, and not for arithmetic.
 _MAX_LATENCY_BOUND_TERMS = 1024**3
 _MAX_LATENCY_BOUND_TERMS_IN_SLOW_FP64 = 128**3
@@ -89,7 +89,7 @@ def _solve_wins_unmeasured(a: Tensor, b: Tensor, capability: tuple[int, int]) ->
     terms = math.prod(a.shape[-1:]) * max(math.prod(a.shape[-2:]), math.prod(b.shape[-2:]))
     if a.dtype is torch.float32:
         return capability in _GPUS_WITH_FAST_FP16 or terms <= _MAX_LATENCY_BOUND_TERMS
-    is_fast = capability in _GPUS_WITH_FAST_FP64
+    is_fast = capability in FAST_FP64
     return terms <= (_MAX_LATENCY_BOUND_TERMS if is_fast else _MAX_LATENCY_BOUND_TERMS_IN_SLOW_FP64)
 
 

@@ -10,6 +10,9 @@ from trilith._errors import ArgumentError, UnsupportedDeviceError
 KIB = 1 << 10
 MIB = 1 << 20
 
+FAST_FP64 = (8, 0), (9, 0), (10, 0)
+"""The architectures that do not run FP64 at a small fraction of FP32's rate."""
+
 Device = torch.device | str | int | None
 
 

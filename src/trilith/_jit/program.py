@@ -61,6 +61,13 @@ class Program:
         """Of the addresses and numbers that each run supplies."""
         self._constants: dict[Name, int] = {name: bits_of(name) for name in used if isinstance(name, float)}
 
+    def only_if(self, condition: Pointer) -> "Program":
+        """The same, but if this int is zero when its turn comes, it writes nothing outside its own workspace."""
+        assert all(step.start.name in self._offsets for step in self.steps if isinstance(step, Memset))
+        conditional = Program(*(step if isinstance(step, Memset) else step.only_if(condition) for step in self.steps))
+        conditional._offsets, conditional.workspace_bytes = self._offsets, self.workspace_bytes
+        return conditional
+
     def picker(self, places: Mapping[str, int]) -> Callable[[Sequence[int]], tuple[int, ...]]:
         """From a run's values, each at its name's place, to the tuple that the launcher takes."""
         order = [places[name] for name in self.names]

@@ -63,6 +63,12 @@ class TritonLaunch(NamedTuple):
     arguments: tuple[Any, ...]
     words: Words
 
+    def only_if(self, condition: Pointer) -> "TritonLaunch":
+        """The same, with a kernel that does nothing if this int is zero. Its last parameter takes that, or None."""
+        kernel, arguments = self.kernel, (*self.arguments[:-1], condition.unaligned())
+        assert kernel.function.arg_names[-1] == "condition", f"{kernel.function.__name__} cannot be skipped"
+        return triton_launch(kernel.function, self.programs, *arguments, warps=kernel.warps, stages=kernel.stages)
+
 
 def triton_launch(function: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1) -> TritonLaunch:
     """Work out all that the launches of a `triton.jit` function with these arguments have in common."""

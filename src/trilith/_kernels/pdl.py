@@ -15,6 +15,13 @@ def pdl_wait(uses_pdl: tl.constexpr, launches_dependents: tl.constexpr) -> None:
 
 
 @triton.jit
+def is_skipped(condition: tl.tensor, uses_pdl: tl.constexpr) -> tl.tensor:
+    """For `TritonLaunch.only_if`. An earlier kernel sets the condition, so it is read only after the wait."""
+    pdl_wait(uses_pdl, False)
+    return tl.load(condition) == 0
+
+
+@triton.jit
 def pdl_launch_dependents(uses_pdl: tl.constexpr) -> None:
     """Let the next kernel start even before earlier work is done. It still waits for all of that."""
     if uses_pdl:

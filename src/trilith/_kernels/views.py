@@ -3,7 +3,7 @@
 from typing import Annotated, NamedTuple
 
 from trilith._jit.arguments import ALIGNMENT, Pointer, TensorMap
-from trilith._tensor.folding import Matrices
+from trilith._tensor.folding import Matrices, Operand
 
 FAR = 1 << 60
 _MAX_SIZE = 1 << 28
@@ -23,13 +23,19 @@ class Views(NamedTuple):
     lowest: int = -FAR  # of column - row, among the entries that count
     highest: int = FAR
 
+    @classmethod
+    def of(cls, matrices: Operand, batch_stride: int) -> "Views":
+        """An operand whose batch has been folded."""
+        return cls(matrices.data, batch_stride, matrices.stride(-2), matrices.stride(-1), *matrices.shape[-2:])
+
     def only(self, band: tuple[int, int]) -> "Views":
         """The same, with other entries that count."""
         return self._replace(lowest=band[0], highest=band[1])
 
     def transposed(self) -> "Views":
-        """The transposes of square matrices."""
-        return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
+        """The transposes, with the band as it was."""
+        turned = self._replace(rows=self.columns, columns=self.rows)
+        return turned._replace(row_stride=self.column_stride, column_stride=self.row_stride)
 
     def with_columns_reversed(self) -> "Views":
         """The same matrices, with their columns from last to first."""

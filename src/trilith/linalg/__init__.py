@@ -1,6 +1,7 @@
 """Factorisations, and what is solved with them."""
 
 from trilith.linalg._cholesky import CholeskyResult, cholesky, cholesky_ex
+from trilith.linalg._determinants import SignedLogarithm, det, slogdet
 from trilith.linalg._failures import ResultWithInfo
 from trilith.linalg._gaussian import gaussian_log_prob, gaussian_log_prob_ex
 from trilith.linalg._general import InverseWithInfo, inv, inv_ex, solve, solve_ex
@@ -16,10 +17,12 @@ __all__ = [
     "LuMatrices",
     "LuResult",
     "ResultWithInfo",
+    "SignedLogarithm",
     "cholesky",
     "cholesky_ex",
     "cholesky_inverse",
     "cholesky_solve",
+    "det",
     "gaussian_log_prob",
     "gaussian_log_prob_ex",
     "inv",
@@ -34,6 +37,7 @@ __all__ = [
     "lu_factor",
     "lu_factor_ex",
     "lu_solve",
+    "slogdet",
     "solve",
     "solve_ex",
     "solve_spd",

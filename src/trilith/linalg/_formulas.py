@@ -39,6 +39,11 @@ def transposed_if(condition: bool, matrices: Tensor) -> Tensor:
     return matrices.mT if condition else matrices
 
 
+def identity_like(matrices: Tensor) -> Tensor:
+    """One, of their size."""
+    return torch.eye(*matrices.shape[-2:], dtype=matrices.dtype, device=matrices.device)
+
+
 def symmetric_part(matrices: Tensor) -> Tensor:
     """(M + M^T) / 2."""
     return (matrices + matrices.mT) / 2

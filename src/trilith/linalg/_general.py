@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from trilith._errors import ArgumentError
 from trilith._tensor.checks import Array, as_input, as_square, check_flag
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import writes
+from trilith._torch.internals import is_plain_call
 from trilith._torch.operation import Operation
 from trilith.linalg._failures import SINGULAR, ResultWithInfo
-from trilith.linalg._formulas import constant_factors, minus, outer_operands, product, transposed_if
-from trilith.linalg._lu import GETRF, solved_by
+from trilith.linalg._formulas import identity_like, minus, outer_operands, product, transposed_if
+from trilith.linalg._lu import constant_lu, solved_by
 from trilith.linalg._outputs import checked_outputs, delivered, result_layouts
 from trilith.linalg._solves import as_right_hand_side, solution_of
+from trilith.linalg._systems import GESV
 
 
 class InverseWithInfo(NamedTuple):
@@ -63,12 +64,17 @@ def inv_ex(A: Array, *, check_errors: bool = False, out: tuple[Array, Array] | N
     return InverseWithInfo(*_inverse(A, out, has_info=True, check_errors=check_errors))
 
 
+def inverted_by(a: Tensor, factors: Tensor, pivots: Tensor) -> Tensor:
+    """A^-1."""
+    inverse: Tensor = SOLVE(a, factors, pivots, identity_like(a), False)
+    return inverse
+
+
 def _inverse(A: Array, out: Any, *, has_info: bool, check_errors: bool) -> Sequence[Tensor]:
     check_flag("check_errors", check_errors)
     a = as_square("A", A)
     outputs = checked_outputs(out, result_layouts(a, "inverse", a.shape, has_info), A=a)
-    identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
-    return delivered(outputs, *_solved(a, identity, False, "inv" if check_errors else None)[: 1 + has_info])
+    return delivered(outputs, *_solved(a, None, False, "inv" if check_errors else None)[: 1 + has_info])
 
 
 def _solution(A: Array, B: Array, left: bool, out: Any, *, has_info: bool, check_errors: bool) -> Sequence[Tensor]:
@@ -88,9 +94,13 @@ def _solution(A: Array, B: Array, left: bool, out: Any, *, has_info: bool, check
     return delivered(outputs, *(x, info)[: 1 + has_info])
 
 
-def _solved(a: Tensor, b: Tensor, is_transposed: bool, raises_as: str | None) -> tuple[Tensor, Tensor]:
-    factors, pivots, info = constant_factors(GETRF, a, True)
-    x = SOLVE(a, factors, pivots[..., None], b, is_transposed)
+def _solved(a: Tensor, b: Tensor | None, is_transposed: bool, raises_as: str | None) -> tuple[Tensor, Tensor]:
+    """Without `b`, the inverse."""
+    if is_plain_call(a, b):
+        x, info = GESV.compute(a, b, "transposed" if is_transposed else "general")
+    else:
+        factors, pivots, info = constant_lu(a)
+        x = SOLVE(a, factors, pivots, identity_like(a) if b is None else b, is_transposed)
     if raises_as:
         SINGULAR.raise_first(info, raises_as)
     return x, info

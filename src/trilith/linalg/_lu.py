@@ -16,7 +16,7 @@ from trilith._torch.call_cache import writes
 from trilith._torch.library import on_own_shards
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._failures import SINGULAR
-from trilith.linalg._formulas import product, transposed_if
+from trilith.linalg._formulas import constant_factors, identity_like, product, transposed_if
 from trilith.linalg._outputs import checked_outputs, delivered, named_outputs
 from trilith.linalg._solves import SOLVE_TRIANGULAR, as_right_hand_side, solution_of
 
@@ -124,6 +124,12 @@ def lu_solve(
     return delivered(outputs, transposed_if(not left, x))[0]
 
 
+def constant_lu(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The factors, which no derivative follows, the pivots as columns, and info."""
+    factors, pivots, info = constant_factors(GETRF, a, True)
+    return factors, pivots[..., None], info
+
+
 def solved_by(factors: Tensor, pivots: Tensor, b: Tensor, is_transposed: bool) -> Tensor:
     """A^-1 B, or A^-T B. The pivots are columns."""
     if is_transposed:
@@ -149,7 +155,7 @@ def _checked(A: Array, pivot: bool) -> Tensor:
 
 
 def _lower(factors: Tensor) -> Tensor:
-    return factors.tril(-1) + torch.eye(*factors.shape[-2:], dtype=factors.dtype, device=factors.device)
+    return factors.tril(-1) + identity_like(factors)
 
 
 def _triangles(factors: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,11 +10,13 @@ from trilith._errors import ArgumentError
 from trilith._tensor.checks import Array, as_input, as_square
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import only_reads
+from trilith._torch.internals import is_plain_call
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._cholesky import CHOLESKY
 from trilith.linalg._failures import NOT_POSITIVE_DEFINITE, ResultWithInfo
 from trilith.linalg._formulas import constant_factors, minus, outer_operands, product, symmetric_part
 from trilith.linalg._solves import CHOLESKY_INVERSE, CHOLESKY_SOLVE, as_right_hand_side, solution_of
+from trilith.linalg._systems import GESV
 
 
 @only_reads
@@ -41,8 +43,11 @@ def solve_spd_ex(A: Array, B: Array) -> ResultWithInfo:
     if is_vector and b.shape[0] != a.shape[-1]:
         raise ArgumentError(f"B has shape {tuple(b.shape)}, but A needs ({a.shape[-1]},)")
     b = as_right_hand_side(b[:, None] if is_vector else b, "A", a)
-    factor, info = constant_factor(a)
-    x = SOLVE_SPD(a, factor, b)
+    if is_plain_call(a, b):
+        x, info = GESV.compute(a, b, "positive definite")
+    else:
+        factor, info = constant_factor(a)
+        x = SOLVE_SPD(a, factor, b)
     return ResultWithInfo(x.squeeze(-1) if is_vector else x, info)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import bounds
 from support.compiling import ARCHITECTURES, Recorder, assert_compile_for
+from support.matrices import lapack_s_kinds
 from support.plans import forget_plans
 from support.products import scattered
 
@@ -46,6 +47,15 @@ def test_float64_has_lapack_s_factors(device, panel_kernel, shape):
     assert_like_lapack(torch.randn(shape, dtype=torch.float64, device=device))
 
 
+@pytest.mark.parametrize("shape", [(70, 2, 2), (35, 3, 4), (19, 7, 5), (9, 11, 11), (5, 3, 20), (5, 32, 9)], ids=str)
+@pytest.mark.parametrize("is_row_major", [True, False])
+def test_matrices_that_share_a_warp_have_lapack_s_pivots_and_info(device, shape, is_row_major):
+    """Half have one entry in each row, so that candidates tie and pivots are zero."""
+    a = torch.randn(shape, dtype=torch.float64, device=device)
+    a[::2] = a[::2].sign() * (a[::2] == a[::2].amax(-1, keepdim=True))
+    assert_like_lapack(a if is_row_major else a.mT.contiguous().mT)
+
+
 @pytest.mark.parametrize(
     "shape", [(32, 32), (33, 128), (100, 100), (150, 150), (250, 131), (510, 70), (600, 130)], ids=str
 )
@@ -79,10 +89,29 @@ HARD = {
 }
 
 
+def assert_factors_and_solves(matrices, device, is_random=False):
+    a = torch.stack(list(matrices.values())).to(device)
+    b, c = a @ torch.randn_like(a[..., :2]), bounds.c_for(a.shape[-1], is_random)
+    solutions, info = trilith.solve_ex(a, b)
+    for name, *system, x, factors, pivots, zero in zip(
+        matrices, a, b, solutions, *trilith.lu_factor_ex(a), strict=True
+    ):
+        assert_contract(system[0], factors, pivots, c)
+        assert zero or bounds.lu_solve(x, factors, pivots, *system) <= c, name
+    return dict(zip(matrices, info.tolist(), strict=True))
+
+
 def test_hard_matrices_meet_the_contract(device, panel_kernel):
-    a = torch.stack([make(41) for make in HARD.values()]).to(device)
-    for matrix, factors, pivots, _ in zip(a, *trilith.lu_factor_ex(a), strict=True):
-        assert_contract(matrix, factors, pivots)
+    assert_factors_and_solves({name: make(41) for name, make in HARD.items()}, device)
+
+
+@pytest.mark.parametrize("n", [6, 31, 70, pytest.param(700, marks=pytest.mark.gpu)])
+def test_lapack_s_kinds_of_matrix_meet_the_contract(device, dtype, n):
+    if n > 100 and device.type == "cpu":
+        pytest.skip("too large for the emulator")
+    info = assert_factors_and_solves(lapack_s_kinds(n, dtype), device, is_random=True)
+    zeros = {"first column zero": 1, "last column zero": n, "last half zero": n // 2 + 1}
+    assert info == dict.fromkeys(info, 0) | zeros
 
 
 def test_the_first_of_equal_candidates_in_swapped_order_is_the_pivot(device, panel_kernel):
@@ -100,6 +129,17 @@ def test_a_zero_pivot_is_reported_and_leaves_right_factors(device, panel_kernel)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_what_is_not_finite_stays_in_its_part_of_a_warp(device, value):
+    a = torch.randn(5, 5, 5, device=device)
+    clean = trilith.lu_factor(a[1::2])
+    a[0, 3, 1] = a[2, :, 0] = a[4] = value
+    factors, pivots, _ = trilith.lu_factor_ex(a)
+    assert factors.isfinite().flatten(1).all(1).tolist() == [False, True, False, True, False]
+    assert ((pivots > torch.arange(5, device=device)) & (pivots <= 5)).all()
+    assert torch.equal(factors[1::2], clean.LU)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_what_is_not_finite_is_not_lost_and_keeps_pivots_in_range(device, panel_kernel, value):
     a = torch.randn(3, 45, 36, device=device)
     clean = trilith.lu_factor(a[1])
@@ -110,7 +150,7 @@ def test_what_is_not_finite_is_not_lost_and_keeps_pivots_in_range(device, panel_
     assert torch.equal(pivots[1], clean.pivots)
 
 
-@pytest.mark.parametrize("shape", [(40, 40), (40, 23), (23, 40)], ids=str)
+@pytest.mark.parametrize("shape", [(40, 40), (40, 23), (23, 40), (7, 6)], ids=str)
 def test_without_pivoting(any_device, panel_kernel, shape):
     a = torch.eye(*shape, device=any_device) + torch.randn(shape, device=any_device) / 30
     a[-1, 0] = 2
@@ -136,9 +176,9 @@ def test_the_kernels_compile_within_shared_memory(monkeypatch, architecture):
     monkeypatch.setattr(launcher, "current", recorder := Recorder(architecture))
     programs = []
     monkeypatch.setattr(recorder, "queue", lambda program, *_: programs.append(program))
-    for rows in (100, 200, 500, 1000, 20_000):
+    for rows in (32, 100, 200, 500, 1000, 20_000):
         for dtype in (torch.float32, torch.float64):
-            trilith.lu_factor_ex(torch.empty(rows, 128, dtype=dtype))
+            trilith.lu_factor_ex(torch.empty(rows, min(rows, 128), dtype=dtype))
     launches = [x for each in programs for x in each.launches if "getrf" in getattr(x.kernel, "path", "")]
     assert max(launch.shared_bytes for launch in launches) <= recorder.describe(0).shared_memory
     assert_compile_for(architecture, {launch.kernel.entry: launch.kernel for launch in launches}.values())

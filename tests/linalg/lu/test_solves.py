@@ -9,6 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import trilith
+from trilith._jit import launcher
 
 
 def normal(*shape, device="cpu"):
@@ -39,6 +40,29 @@ def test_a_pivot_that_names_no_row_gives_nan(any_device):
 def test_vectors_are_told_from_matrices_as_in_pytorch(any_device, b_shape):
     a, b = normal(4, 4, 4, device=any_device), normal(*b_shape, device=any_device)
     assert_close(trilith.solve(a, b), torch.linalg.solve(a, b))
+
+
+@pytest.mark.parametrize(("n", "columns"), [(1, 3), (2, 1), (3, 9), (7, 8), (9, 13), (20, 1), (32, 33)])
+def test_a_small_solve_or_inverse_is_one_launch(device, n, columns):
+    a, b = normal(37, n, n, device=device), normal(37, n, columns, device=device)
+    for each in (a, a.mT, a[0], a[:1].expand(37, n, n)):
+        assert_close(tuple(trilith.solve_ex(each, b)), tuple(torch.linalg.solve_ex(each, b)))
+        assert_close(trilith.solve(each, b.mT, left=False), torch.linalg.solve(each, b.mT, left=False))
+        assert_close(trilith.inv(each), torch.linalg.inv(each))
+    if device.type == "cpu":
+        assert [launch.kernel.entry for launch in launcher.current.launches] == ["gesv_in_warp"] * 12
+
+
+@pytest.mark.parametrize("n", [5, 40])
+@pytest.mark.parametrize("batches", [((2, 1), (1, 3)), ((2, 1, 2), (3, 2)), ((2,), (3, 2))], ids=str)
+def test_batches_that_broadcast_unevenly(device, n, batches):
+    a, b = normal(*batches[0], n, n, device=device), normal(*batches[1], n, 2, device=device)
+    a[-1, ..., 1] = 0
+    x, info = trilith.solve_ex(a, b)
+    expected, theirs = torch.linalg.solve_ex(a.cpu(), b.cpu())
+    assert_close(info.cpu(), theirs)
+    is_solved = (theirs == 0).expand(x.shape[:-2])
+    assert_close(x.cpu()[is_solved], expected[is_solved])
 
 
 def test_equations_in_mixed_units_meet_the_contract(any_device):

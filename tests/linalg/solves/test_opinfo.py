@@ -9,9 +9,8 @@ from torch.testing import assert_close
 import trilith
 
 NAMES = ["linalg.cholesky", "linalg.solve_triangular", "cholesky_solve", "cholesky_inverse"]
-NAMES += [
-    f"linalg.{name}" for name in ("lu", "lu_factor", "lu_factor_ex", "lu_solve", "solve", "solve_ex", "inv", "inv_ex")
-]
+NAMES += [f"linalg.{name}" for name in ("lu", "lu_factor", "lu_factor_ex", "lu_solve", "det", "slogdet")]
+NAMES += [f"linalg.{name}" for name in ("solve", "solve_ex", "inv", "inv_ex")]
 
 
 @functools.cache

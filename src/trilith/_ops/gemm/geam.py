@@ -29,7 +29,7 @@ def build_geam(
     )
     goes_down = target.row_stride == 1  # tiles follow each other as the result lies in memory
     arguments = source, target, terms, operands.batch_sizes(), *sizes, goes_down, only_wipes, uses_pdl(device)
-    return Program(triton_launch(geam_kernel, _tiles(operands, SIDE.value), *arguments, warps=8))
+    return Program(triton_launch(geam_kernel, _tiles(operands, SIDE.value), *arguments, None, warps=8))
 
 
 def build_fill_out(out: Operand, a: Operand, structure: str) -> Program:

@@ -121,7 +121,7 @@ def _program_of(problem: Problem, sizes: Sizes, plan: GemmPlan, device: DeviceIn
     if plan.split_k > 1:
         programs = sizes.tiles(REDUCED_ROWS.value, REDUCED_COLUMNS.value)
         arguments = problem._replace(a=None, b=None), partial_sums, Count(plan.split_k), _is_small(plan)
-        kernels.append(triton_launch(split_k_reduce_kernel, programs, *arguments, uses_pdl(device)))
+        kernels.append(triton_launch(split_k_reduce_kernel, programs, *arguments, uses_pdl(device), None))
 
     return Program(*kernels, workspaces=[*packed.workspaces, sums])
 
@@ -141,7 +141,7 @@ def _product_launch(
     schedule = _schedule(problem, planes, partial_sums, sizes, plan, device)
     programs = min(schedule.tasks.value, device.sm_count if schedule.overlaps_tiles else _MAX_PROGRAMS)
     arguments = problem, schedule, planes, uses_pdl(device)
-    return triton_launch(product_kernel, programs, *arguments, warps=plan.warps, stages=plan.stages)
+    return triton_launch(product_kernel, programs, *arguments, None, warps=plan.warps, stages=plan.stages)
 
 
 def _is_small(plan: GemmPlan) -> bool:

@@ -36,8 +36,7 @@ def build(device: DeviceInfo, LU: Operand, pivots: Operand, info: Operand, A: Op
 
     given = with_input.as_one(with_input.batch)
     if given and is_in_block(rows) and columns <= widest_panel(rows, A.dtype, device):
-        a = Views(A.data, given.strides["a"], A.stride(-2), A.stride(-1), rows, columns)
-        return panel_program(whole._replace(a=a), device)
+        return panel_program(whole._replace(a=Views.of(A, given.strides["a"])), device)
     copy = [] if LU.starts_as(A) else [build_geam(device, LU, A)]
     return Program(*copy, *_Recursion(device, lu, whole).factor_all())
 

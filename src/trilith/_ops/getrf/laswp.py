@@ -48,15 +48,16 @@ def swaps_of(
 
 
 def build(device: DeviceInfo, out: Operand, B: Operand, pivots: Operand, is_reversed: bool) -> Program | None:
-    """`pivots` are columns. They and `out` must be evenly spaced."""
+    """`pivots` are columns. They and `out` must be evenly spaced. `out` is `B` itself, or apart from it."""
     check_supported("a row interchange", out.dtype, device)
     operands, rows = Operands(out, pivots=pivots), range(pivots.shape[-2])
     if (batch := operands.as_one(operands.batch)) is None:
         return None
-    x = Views(out.data, batch.strides["out"], out.stride(-2), out.stride(-1), *out.shape[-2:])
+    x = Views.of(out, batch.strides["out"])
     strides = batch.strides["pivots"], pivots.stride(-2)
     swaps = [swaps_of(device, x, batch.size, pivots.data, strides, rows, is_reversed)] if rows else []
-    return Program(build_geam(device, out, B), *swaps)
+    copy = [] if out.starts_as(B) else [build_geam(device, out, B)]
+    return Program(*copy, *swaps)
 
 
 def restage(out: Tensor, B: Tensor, pivots: Tensor, is_reversed: bool) -> None:

@@ -1,14 +1,16 @@
 """Which kernel factors a panel, how wide that may be, and its launch."""
 
+from functools import partial
 from typing import Annotated, NamedTuple
 
 import torch
 
 from trilith._jit.arguments import ALIGNMENT, Pointer, Workspace
 from trilith._jit.device import KIB, DeviceInfo
-from trilith._jit.kernel import Launch
+from trilith._jit.kernel import Kernel, Launch
 from trilith._jit.program import Program
 from trilith._kernels.launches import WARP, kernel_of
+from trilith._kernels.lines import Lines
 from trilith._kernels.tile_graph import COUNTER_WORDS
 from trilith._kernels.views import Views
 from trilith._rounding import divide_up, round_up
@@ -52,10 +54,16 @@ def panel_program(panel: LuPanel, device: DeviceInfo) -> Program:
     """Unless it is in a thread block, `a` is `lu`, and has no more columns than rows."""
     rows, columns, dtype = panel.a.rows, panel.a.columns, panel.a.data.dtype
 
-    def launch(name: str, blocks: int, threads: int, shared_bytes: int, **defines: int) -> Launch:
+    def kernel(name: str, **defines: int) -> Kernel:
         source, entry = f"_ops/getrf/{name}.cu", f"lu_{name}"
-        kernel = kernel_of(source, entry, LuPanel, dtype, device, COUNTER_WORDS=COUNTER_WORDS, **defines)
-        return Launch(kernel, panel.batch * blocks, threads, shared_bytes)
+        return kernel_of(source, entry, LuPanel, dtype, device, COUNTER_WORDS=COUNTER_WORDS, **defines)
+
+    def launch(name: str, blocks: int, threads: int, shared_bytes: int, **defines: int) -> Launch:
+        return Launch(kernel(name, **defines), panel.batch * blocks, threads, shared_bytes)
+
+    if is_in_block(rows) and max(rows, columns) <= WARP and not panel.first:
+        lines = Lines.of(max(rows, columns), dtype)
+        return Program(lines.launch(partial(kernel, "in_warp"), panel.batch, 2 * lines.length).given(panel))
 
     if is_in_block(rows):
         depth, owned, most_warps, team_bytes = _in_block_shape(rows, dtype)

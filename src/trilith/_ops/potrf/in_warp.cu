@@ -1,35 +1,13 @@
-// Matrices of order up to LENGTH <= WIDTH <= 32. WIDTH lanes factor each, a row to a lane, so several share a warp.
-#include "_kernels/view.cuh"
+// Matrices of order up to 32, a row to a lane.
+#include "_kernels/lines.cuh"
 
 struct CholeskyProblem { FIELDS_OF(CholeskyProblem, a, l, info, batch, n); };
-
-constexpr int kWidth = WIDTH, kLength = LENGTH;
-constexpr int kThreads = 128;
-
-using Line = Vector<kLength>;
 
 // One matrix's shared memory.
 struct Scratch {
   Vector<kWidth> pivot_columns[2];  // two in turn, which saves a barrier a pivot
-  Real square[kWidth][kWidth + 1];  // padded against bank conflicts
+  Square square;
 };
-static_assert(sizeof(Scratch) == SCRATCH_BYTES);
-
-inline int own_line() { return threadIdx.x % kWidth; }
-
-inline void transpose(Line& line, Scratch& scratch) {
-  UNROLLED for (int k = 0; k < kLength; ++k) scratch.square[own_line()][k] = line.at[k];
-  __syncwarp();
-  UNROLLED for (int k = 0; k < kLength; ++k) line.at[k] = scratch.square[k][own_line()];
-  __syncwarp();
-}
-
-// Entries `first` to `end` of a line that starts at `entry`. The others are zero.
-inline Line load_line(const Real* entry, Index stride, int first, int end) {
-  Line line;
-  UNROLLED for (int k = 0; k < kLength; ++k, entry += stride) line.at[k] = first <= k && k < end ? *entry : 0;
-  return line;
-}
 
 // This lane's row of the lower triangle. Every other entry is zero.
 inline Line load_row(const View& a, bool exists, Scratch& scratch) {
@@ -37,14 +15,14 @@ inline Line load_row(const View& a, bool exists, Scratch& scratch) {
   if (!a.is_row_major()) return load_line(a.address(own, 0), a.column_stride, 0, own < n ? own + 1 : 0);
   // Neighbouring lanes should touch neighbouring addresses, so here they take a column each.
   Line line = load_line(a.address(0, own), a.row_stride, own, n);
-  transpose(line, scratch);
+  transpose(line, scratch.square);
   return line;
 }
 
 // The row has a zero on the diagonal, in place of `root`.
 inline void store_row(Line& line, Real root, const View& l, bool exists, Scratch& scratch) {
   const int own = own_line();
-  if (l.is_row_major()) transpose(line, scratch);
+  if (l.is_row_major()) transpose(line, scratch.square);
   if (!exists || own >= l.rows) return;
   const View by_lines = l.is_row_major() ? l.transposed() : l;
   Real* entry = by_lines.address(own, 0);
@@ -66,19 +44,12 @@ inline Real eliminate(Line& row, int k, Scratch& scratch) {
   return pivot;
 }
 
-// The order of the first minor whose pivot failed, or 0.
-inline int first_failure(bool has_failed) {
-  const unsigned own_lanes = __ballot_sync(kAllLanes, has_failed) >> (lane() - own_line());
-  return __ffs(own_lanes & kAllLanes >> (kWarp - kWidth));
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads, 32 / sizeof(Real))
 cholesky_in_warp(const CholeskyProblem problem) {
-  constexpr int kMatrices = kThreads / kWidth;
-  Scratch& scratch = shared_memory<Scratch[kMatrices]>()[threadIdx.x / kWidth];
-  const Index index = Index(blockIdx.x) * kMatrices + threadIdx.x / kWidth;
+  Scratch& scratch = own_scratch<Scratch>();
+  const Index index = own_matrix();
   const int n = problem.n;
-  const bool exists = index < problem.batch;  // if not, its warp still needs these lanes for its shuffles
+  const bool exists = index < problem.batch;
   pdl_launch_dependents();
   pdl_wait();
 

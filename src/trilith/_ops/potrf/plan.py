@@ -1,5 +1,6 @@
 """Which kernel factors a batch, and with what grid and workspace. A pure function of sizes and the device."""
 
+from functools import partial
 from typing import Annotated, NamedTuple
 
 import torch
@@ -9,12 +10,11 @@ from trilith._jit.device import DeviceInfo
 from trilith._jit.kernel import Launch
 from trilith._kernels import tile_graph
 from trilith._kernels.launches import BLOCK, WARP, check_supported, is_split, kernel_of, share_of, triangular
+from trilith._kernels.lines import Lines
 from trilith._kernels.tile_graph import NARROW, WIDE, SharedBudget, TileSchedule, slab_bytes
 from trilith._kernels.views import Squares
-from trilith._rounding import divide_up, next_power_of_2, round_up
+from trilith._rounding import divide_up, round_up
 from trilith._tensor.checks import Precision
-
-_IN_WARP_THREADS = 128
 
 _IN_BLOCK_WARPS = 16  # so many can have all the registers that they want
 _IN_BLOCK_MAX_WARPS = 20
@@ -70,12 +70,9 @@ def plan_cholesky(batch: int, n: int, dtype: torch.dtype, device: DeviceInfo, pr
 
 
 def _in_warp(batch: int, n: int, dtype: torch.dtype, device: DeviceInfo) -> Plan:
-    width = max(2, next_power_of_2(n))
-    matrices = _IN_WARP_THREADS // width
-    scratch_bytes = (2 * width + width * (width + 1)) * dtype.itemsize
-    defines = {"WIDTH": width, "LENGTH": min(width, round_up(n, 4)), "SCRATCH_BYTES": scratch_bytes}
-    kernel = kernel_of("_ops/potrf/in_warp.cu", "cholesky_in_warp", CholeskyProblem, dtype, device, **defines)
-    return Plan(Launch(kernel, divide_up(batch, matrices), _IN_WARP_THREADS, matrices * scratch_bytes))
+    lines = Lines.of(n, dtype)
+    kernel = partial(kernel_of, "_ops/potrf/in_warp.cu", "cholesky_in_warp", CholeskyProblem, dtype, device)
+    return Plan(lines.launch(kernel, batch, other_entries=2 * lines.width))
 
 
 def _in_block(batch: int, n: int, dtype: torch.dtype, device: DeviceInfo) -> Plan:

@@ -41,7 +41,7 @@ def _solve(device: DeviceInfo, x: Operand, a: Operand, b: Operand | None, triang
         strides = (vectors if vectors.size > 1 else operands.rows).strides[name], operands.rows.strides[name]
         return Views(operands.named[name].data, batch.strides[name], *strides, vectors.size, n)
 
-    matrices = Views(a.data, batch.strides["a"], a.stride(-2), a.stride(-1), n, n)
+    matrices = Views.of(a, batch.strides["a"])
     sweeps = sweeps_for(batch.size, matrices, None if b is None else rows_of("b"), rows_of("out"), triangle)
     return plan_sweeps(sweeps, device)
 

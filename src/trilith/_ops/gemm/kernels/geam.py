@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from trilith._kernels.matrices import Place, in_triangle, load, store, tile_place
-from trilith._kernels.pdl import pdl_wait
+from trilith._kernels.pdl import is_skipped, pdl_wait
 from trilith._ops.gemm.kernels.epilogue import Epilogue, plus_addend, times
 from trilith._tensor.folding import Matrices
 
@@ -23,8 +23,11 @@ def geam_kernel(
     goes_down: tl.constexpr,
     only_wipes: tl.constexpr,
     uses_pdl: tl.constexpr,
+    condition: tl.tensor,
 ) -> None:
     """Out = alpha * a + beta * addend."""
+    if condition is not None and is_skipped(condition, uses_pdl):
+        return
     if goes_down:
         turned = tile_place(tl.program_id(0), batch, columns, rows, SIDE)
         place = Place(turned.member, batch, turned.columns, turned.rows)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from trilith._kernels.matrices import Place, Span, addresses, in_triangle, span, transposed
-from trilith._kernels.pdl import pdl_wait, prefetch
+from trilith._kernels.pdl import is_skipped, pdl_wait, prefetch
 from trilith._ops.gemm.kernels.epilogue import column_span, finish
 from trilith._ops.gemm.kernels.planes import are_equal
 from trilith._ops.gemm.kernels.proof import method_for, sum_planes
@@ -64,8 +64,12 @@ class Schedule(NamedTuple):
 
 
 @triton.jit
-def product_kernel(problem: Problem, schedule: Schedule, planes: Planes, uses_pdl: tl.constexpr) -> None:
+def product_kernel(
+    problem: Problem, schedule: Schedule, planes: Planes, uses_pdl: tl.constexpr, condition: tl.tensor
+) -> None:
     """A program takes one task; or, with fewer programs than tasks, several in turn."""
+    if condition is not None and is_skipped(condition, uses_pdl):
+        return
     if schedule.prefetches_b:
         _prefetch_b(problem, schedule)
     pdl_wait(uses_pdl, schedule.launches_dependents)

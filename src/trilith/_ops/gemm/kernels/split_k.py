@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from trilith._kernels.matrices import Place, Span, addresses, in_triangle, span
-from trilith._kernels.pdl import pdl_wait
+from trilith._kernels.pdl import is_skipped, pdl_wait
 from trilith._ops.gemm.kernels.epilogue import column_span, finish
 from trilith._tensor.folding import Matrices
 
@@ -32,9 +32,16 @@ def store_part(
 
 @triton.jit
 def split_k_reduce_kernel(
-    problem: tl.tuple, sums: Matrices, parts: tl.tensor, launches_dependents: tl.constexpr, uses_pdl: tl.constexpr
+    problem: tl.tuple,
+    sums: Matrices,
+    parts: tl.tensor,
+    launches_dependents: tl.constexpr,
+    uses_pdl: tl.constexpr,
+    condition: tl.tensor,
 ) -> None:
     """Add up the parts of a few rows, always in the same order."""
+    if condition is not None and is_skipped(condition, uses_pdl):
+        return
     index = tl.program_id(0)
     across, down = tl.cdiv(problem.columns, REDUCED_COLUMNS), tl.cdiv(problem.rows, REDUCED_ROWS)
     member, first_column = index // across // down, index % across * REDUCED_COLUMNS

@@ -1,0 +1,86 @@
+// Refinement's passes over the matrix. A thread block takes 32 rows, and its warps take their squares in turn.
+#include "_ops/gesv/refinement.cuh"
+
+constexpr int kWarps = WARPS;
+
+// A residual may be this many eps of abs(A) abs(x) + abs(b). Its own rounding is about one.
+constexpr double kBound = 4 * 0x1p-52;
+
+using Square = double[kWarp][kWarp + 1];  // padded against bank conflicts
+
+struct SharedStorage {
+  Square squares[kWarps];
+};
+
+struct Strip {
+  Index matrix;
+  int top;
+
+  explicit Strip(const Refinement& problem) {
+    const unsigned strips = divide_up(problem.a.rows, kWarp);
+    matrix = blockIdx.x / strips, top = blockIdx.x % strips * kWarp;
+  }
+
+  // Calls `visit(left, square)` for this warp's squares that have entries which count. Their others are zero.
+  template <class Visit> void for_each_square(const Views& matrices, Visit visit) const {
+    if (matrices.is_empty()) return;
+    const View a = matrices.view(matrix);
+    Square& square = shared_memory<SharedStorage>().squares[warp_in_block()];
+    const int first = max(top + a.lowest, 0) / kWarp * kWarp, end = min(top + kWarp + a.highest, a.columns);
+    for (int left = first + warp_in_block() * kWarp; left < end; left += kWarps * kWarp) {
+      a.from(top, left).for_each<kWarp>(
+          [&](int row, int column, const double* entry, bool counts) { square[row][column] = counts ? *entry : 0; });
+      __syncwarp();
+      visit(left, square);
+      __syncwarp();
+    }
+  }
+};
+
+// Rounds to float32, in column-major order.
+extern "C" __global__ void __launch_bounds__(kWarps * kWarp) demote(const __grid_constant__ Refinement problem) {
+  pdl_wait();
+  const Strip strip(problem);
+  const Index n = problem.a.rows, row = strip.top + lane();
+  strip.for_each_square(problem.a, [&](int left, const Square& square) {
+    float* entry = problem.demoted + (strip.matrix * n + left) * n + row;
+    UNROLLED for (int column = 0; column < kWarp; ++column, entry += n)
+      if (row < n && left + column < n) *entry = square[lane()][column];
+  });
+}
+
+// b - A x, and whether each row of it is within its bound.
+extern "C" __global__ void __launch_bounds__(kWarps * kWarp) residual(const __grid_constant__ Refinement problem) {
+  pdl_wait();
+  const Strip strip(problem);
+  if (problem.status[strip.matrix] != kRefining) return;
+  const int n = problem.a.rows, row = strip.top + lane();
+
+  double sums[kVectors] = {}, sizes[kVectors] = {};
+  const auto add = [&](int left, const Square& square) {
+    double parts[kVectors] = {};  // short sums round less
+#pragma unroll 8
+    for (int column = 0; column < kWarp; ++column) {
+      const double entry = square[lane()][column];
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        const double x = problem.x[problem.start_of(strip.matrix, v) + min(left + column, n - 1)];
+        parts[v] = fma(entry, x, parts[v]), sizes[v] = fma(fabs(entry), fabs(x), sizes[v]);
+      }
+    }
+    UNROLLED for (int v = 0; v < kVectors; ++v) sums[v] += parts[v];
+  };
+  strip.for_each_square(problem.a, add);
+  strip.for_each_square(problem.mirror, add);
+
+  Square(&squares)[kWarps] = shared_memory<SharedStorage>().squares;
+  double* own = squares[warp_in_block()][lane()];
+  UNROLLED for (int v = 0; v < kVectors; ++v) own[v] = sums[v], own[kVectors + v] = sizes[v];
+  __syncthreads();
+  for (int v = warp_in_block(); v < kVectors && row < n; v += kWarps) {
+    double left_over = problem.side(strip.matrix, row, v), size = fabs(left_over);
+    for (const Square& square : squares) left_over -= square[lane()][v], size += square[lane()][kVectors + v];
+    problem.residual[problem.start_of(strip.matrix, v) + row] = left_over;
+    if (!(fabs(left_over) <= kBound * size && is_finite(size)))
+      problem.progress[strip.matrix * kVectors + v].last_step_outside = problem.step;
+  }
+}

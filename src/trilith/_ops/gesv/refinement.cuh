@@ -1,0 +1,33 @@
+// What the kernels of iterative refinement share. Each system has kVectors vectors: the caller's, and then a probe.
+//
+// The caller's alone could converge although the matrix is singular or indefinite, and that would go unreported.
+#include "_kernels/view.cuh"
+
+constexpr int kVectors = VECTORS;
+
+enum Status : int { kRefining, kAccepted, kGivenUp };
+
+// Of one vector. It starts as zeros.
+struct Progress {
+  double correction, solution;  // their largest magnitudes
+  double contraction;           // the latest correction over the one before
+  int exponent;                 // by which the residual was scaled down, before it was rounded
+  int last_step_outside;        // at which some row's residual was over its bound
+};
+static_assert(sizeof(Progress) == PROGRESS_BYTES);
+
+struct Refinement {
+  FIELDS_OF(Refinement, a, mirror, b, out, info, demoted, demoted_info, x, residual, rounded, progress,
+            status, goes_on, falls_back, step);
+
+  // Where a vector starts in x, residual and rounded.
+  Index start_of(Index matrix, int vector) const { return (matrix * kVectors + vector) * a.rows; }
+
+  // The probe is pseudo-random, and for a symmetric matrix in each row's own units.
+  double side(Index matrix, int row, int vector) const {
+    if (vector < kVectors - 1) return *b.view(matrix).address(row, vector);
+    unsigned bits = (row + 1) * 2654435761u;
+    bits = (bits ^ bits >> 15) * 2246822519u;
+    return int(bits ^ bits >> 13) * 0x1p-31 * (mirror.is_empty() ? 1 : sqrt(*a.view(matrix).address(row, row)));
+  }
+};

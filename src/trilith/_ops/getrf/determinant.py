@@ -1,0 +1,81 @@
+"""Determinants from LU's diagonal and pivots, which are both columns: the program, and the same in plain PyTorch."""
+
+import math
+from typing import Annotated, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trilith._jit.arguments import Pointer
+from trilith._jit.device import DeviceInfo
+from trilith._jit.kernel import Launch
+from trilith._jit.program import Program
+from trilith._kernels.launches import WARP, kernel_of
+from trilith._kernels.views import Views
+from trilith._rounding import divide_up
+from trilith._tensor.folding import Operand, Operands
+from trilith._torch.operation import launch
+
+_THREADS = 128
+_MANTISSAS_AT_ONCE = 512  # their product cannot underflow
+_BIAS, _FRACTION_BITS = 1023, 52
+
+
+class Determinants(NamedTuple):
+    """The argument of determinant.cu. The results are contiguous."""
+
+    diagonal: Views
+    pivots: Annotated[Pointer, "const int*"]
+    pivots_batch_stride: int
+    pivots_row_stride: int
+    det: Annotated[Pointer, "Real*"]
+    sign: Annotated[Pointer, "Real*"]
+    logabsdet: Annotated[Pointer, "Real*"]
+    batch: int
+
+
+def build(
+    device: DeviceInfo, det: Operand, sign: Operand, logabsdet: Operand, diagonal: Operand, pivots: Operand
+) -> Program | None:
+    """For an evenly spaced batch."""
+    operands, n = Operands(diagonal, pivots=pivots), diagonal.shape[-2]
+    if (batch := operands.as_one(operands.batch)) is None:
+        return None
+    lanes = WARP if n > WARP else 1
+    kernel = kernel_of("_ops/getrf/determinant.cu", "lu_determinant", Determinants, det.dtype, device, LANES=lanes)
+    entries = Views.of(diagonal, batch.strides["out"])
+    swaps = pivots.data, batch.strides["pivots"], pivots.stride(-2)
+    problem = Determinants(entries, *swaps, det.data, sign.data, logabsdet.data, batch.size)
+    return Program(Launch(kernel, divide_up(batch.size * lanes, _THREADS), _THREADS, 0).given(problem))
+
+
+def restage(diagonal: Tensor, pivots: Tensor, **results: Tensor) -> None:
+    """From copies."""
+    launch(build, **results, diagonal=diagonal.contiguous(), pivots=pivots.contiguous())
+
+
+def reference(diagonal: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The determinant, its sign, and the logarithm of its magnitude."""
+    mantissa, exponent = signed_product(diagonal[..., 0].double(), pivots[..., 0])
+    is_doubled = (mantissa.abs() < 0.75).double()
+    logarithm = (mantissa.abs() * (1 + is_doubled)).log() + (exponent - is_doubled) * math.log(2)
+    return ldexp(mantissa, exponent), mantissa.sign().where(~mantissa.isnan(), mantissa), logarithm
+
+
+def signed_product(entries: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor]:
+    """The mantissa and exponent of the product along the last axis, with a change of sign for each swap."""
+    stays = pivots == torch.arange(1, pivots.shape[-1] + 1, device=pivots.device)
+    mantissas, exponents = entries.where(stays, -entries).frexp()
+    mantissa, exponent = entries.new_ones(entries.shape[:-1]), exponents.sum(-1)
+    for part in mantissas.split(_MANTISSAS_AT_ONCE, -1):
+        mantissa, of_part = (mantissa * part.prod(-1)).frexp()
+        exponent += of_part
+    return mantissa, exponent
+
+
+def ldexp(mantissa: Tensor, exponent: Tensor) -> Tensor:
+    """In float64. PyTorch's makes the power of two first, which overflows sooner than the result."""
+    exponent = exponent.clamp(2 - 2 * _BIAS, 2 * _BIAS)
+    for half in (exponent // 2, exponent - exponent // 2):
+        mantissa = mantissa * ((half + _BIAS) << _FRACTION_BITS).view(torch.float64)
+    return mantissa

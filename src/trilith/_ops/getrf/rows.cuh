@@ -1,0 +1,52 @@
+// LU in part of a warp. A lane keeps its row, which only has the position that swaps would give it.
+#include "_kernels/lines.cuh"
+#include "_ops/getrf/candidate.cuh"
+
+struct FactoredRow {
+  Line entries;
+  int position;
+  int swapped_with;  // the position of the pivot, at the step that has this lane's number
+  int info;
+
+  // `pivot_rows` are two in turn, which saves a barrier a step.
+  FactoredRow(const View& a, bool exists, bool is_pivoted, Square& square, Line (&pivot_rows)[2]) {
+    const int own = own_line(), rows = exists ? a.rows : 0, steps = min(a.rows, a.columns);
+    // Neighbouring lanes should touch neighbouring addresses, so they may take a column each at first.
+    if (a.is_row_major()) {
+      entries = load_line(a.address(0, own), a.row_stride, 0, own < a.columns ? rows : 0);
+      transpose(entries, square);
+    } else {
+      entries = load_line(a.address(own, 0), a.column_stride, 0, own < rows ? a.columns : 0);
+    }
+
+    bool is_zero = false;
+    position = swapped_with = own;
+    UNROLLED for (int step = 0; step < kLength; ++step) {
+      if (step >= steps) break;
+      Candidate candidate;
+      if (own < a.rows && position >= step) candidate.consider(entries.at[step], position);
+      const int pivot = is_pivoted ? candidate.best_in_lanes<kWidth>().position : step;
+      if (position == pivot) share_from(step, pivot_rows[step % 2]);
+      position = position == pivot ? step : position == step ? pivot : position;
+      __syncwarp();
+      const Line above = pivot_rows[step % 2];
+      if (own == step) swapped_with = pivot, is_zero = above.at[step] == 0;
+      if (position > step && own < rows) eliminate(step, above);
+    }
+    info = first_failure(is_zero);
+  }
+
+ private:
+  void share_from(int step, Line& shared) const {
+    UNROLLED for (int k = 0; k < kLength; ++k)
+      if (k >= step / kWordEntries * kWordEntries) shared.at[k] = entries.at[k];
+  }
+
+  // Below a zero pivot all is zero too, unless rows are not pivoted. Then it stays as it is, as in LAPACK.
+  void eliminate(int step, const Line& above) {
+    Real& multiplier = entries.at[step];
+    if (above.at[step] != 0) multiplier /= above.at[step];
+    UNROLLED for (int k = 0; k < kLength; ++k)
+      if (k > step) entries.at[k] = fma(-multiplier, above.at[k], entries.at[k]);
+  }
+};

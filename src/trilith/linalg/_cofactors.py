@@ -1,0 +1,75 @@
+"""The matrix of cofactors, which is the determinant's gradient.
+
+The usual det(A) A^-T is 0 x Inf at a singular matrix, and near one its own derivative is a difference of huge terms.
+"""
+
+import torch
+from torch import Tensor
+
+from trilith._ops.getrf.determinant import ldexp, signed_product
+from trilith._torch.autograd import Derivatives
+from trilith._torch.library import on_own_shards
+from trilith._torch.operation import Operation, Result
+from trilith.linalg._lu import LASWP, constant_lu
+from trilith.linalg._solves import SOLVE_TRIANGULAR, TRIANGULAR_INVERSE
+
+_ENTRIES_AT_ONCE = 1 << 22
+
+
+def _cofactors(a: Tensor, factors: Tensor, pivots: Tensor) -> Tensor:
+    """det(P) P L^-T adj(U)^T. It works in float64, since U's rows are divided by pivots that may be mere rounding."""
+    if not factors.numel():
+        return factors.new_empty(factors.shape)
+    wide = factors.double()
+    permuted = SOLVE_TRIANGULAR(wide.mT, _signed_adjugate(wide, pivots).mT, True, True, True)
+    return factors.new_empty(factors.shape).copy_(LASWP(permuted, pivots, True))
+
+
+def _signed_adjugate(factors: Tensor, pivots: Tensor) -> Tensor:
+    """det(P) adj(U).
+
+    With U = D V and a unit diagonal in V, adj(U) is W det(D) D^-1, where W = V^-1. Zero pivots count as 1 in D, and
+    leave rank one: W's column at the first, times its row at the last, times its entries from each to the next.
+    """
+    diagonal, positions = factors.diagonal(dim1=-2, dim2=-1), torch.arange(factors.shape[-1], device=factors.device)
+    is_zero = diagonal == 0
+    divisors = diagonal.masked_fill(is_zero, 1)
+    inverse: Tensor = TRIANGULAR_INVERSE(factors / divisors[..., None], True, True)
+
+    latest_zero = positions.where(is_zero, -1).cummax(-1).values
+    zero_before = torch.nn.functional.pad(latest_zero[..., :-1], (1, 0), value=-1)
+    links = inverse.gather(-2, zero_before.clamp(min=0)[..., None, :])[..., 0, :]
+    first, last = is_zero.byte().argmax(-1)[..., None, None], latest_zero[..., -1:, None]
+    rank_one = inverse.take_along_dim(first, -1) * inverse.take_along_dim(last.clamp(min=0), -2)
+
+    mantissa, exponent = signed_product(links.where(is_zero & (zero_before >= 0), divisors), pivots[..., 0])
+    own_mantissas, own_exponents = divisors.frexp()
+    weights = ldexp(mantissa[..., None] / own_mantissas, exponent[..., None] - own_exponents)
+    return inverse.where(last < 0, rank_one).mul_(weights[..., None, :])
+
+
+def _change_of_cofactors(change: Tensor, a: Tensor) -> Tensor:
+    """A cofactor is linear in each column but its own. So its change is a sum, with each column replaced in turn.
+
+    The map is its own adjoint, so it serves both modes.
+    """
+    positions, total = torch.arange(a.shape[-1], device=a.device), torch.zeros_like(change)
+    for columns in positions.split(max(1, _ENTRIES_AT_ONCE // max(1, a.numel()))):
+        is_replaced = positions == columns[:, None, None]
+        replaced = change[..., None, :, :].where(is_replaced, a[..., None, :, :])
+        total = total + COFACTORS(replaced, *constant_lu(replaced)[:2]).masked_fill(is_replaced, 0).sum(-3)
+    return total
+
+
+COFACTORS: Operation = Operation(
+    name="cofactors",
+    schema="(Tensor a, Tensor factors, Tensor pivots) -> Tensor",
+    results=lambda a, factors, pivots: {"out": Result(factors.shape, factors.dtype)},
+    reference=_cofactors,
+    build=None,
+    derivatives=Derivatives(
+        lambda _cofactors, a, *_factored: (a,),
+        lambda _wanted, gradient, a: (on_own_shards(_change_of_cofactors, gradient, a),),
+        lambda tangents, a: on_own_shards(_change_of_cofactors, tangents[0], a),
+    ),
+)

@@ -1,0 +1,109 @@
+"""`det` and `slogdet`. Their operations take a matrix and its LU factors, and derivatives go to the matrix."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trilith._ops.getrf import determinant
+from trilith._tensor.checks import Array, as_square
+from trilith._torch.autograd import Changes, Derivatives, Wanted
+from trilith._torch.call_cache import writes
+from trilith._torch.operation import Operation, Result
+from trilith.linalg._cofactors import COFACTORS
+from trilith.linalg._general import inverted_by
+from trilith.linalg._lu import constant_lu
+from trilith.linalg._outputs import checked_outputs, delivered
+
+
+class SignedLogarithm(NamedTuple):
+    """What `slogdet` returns. Its fields have PyTorch's names."""
+
+    sign: Tensor
+    """1 or -1; or 0 if a pivot is zero."""
+    logabsdet: Tensor
+
+
+@writes("out")
+def det(A: Array, *, out: Array | None = None) -> Tensor:
+    """Return the determinants of square matrices, as `torch.linalg.det` does.
+
+    Only a result that is itself out of range overflows or underflows. Derivatives are right at singular matrices too.
+
+    Args:
+        A: float32 or float64, of shape (..., n, n).
+        out: Where to write the result.
+    """
+    a = as_square("A", A)
+    outputs = checked_outputs(out, _one_for_each_matrix(a, "out"), A=a)
+    return delivered(outputs, _DET(a, *constant_lu(a)[:2]))[0]
+
+
+@writes("out")
+def slogdet(A: Array, *, out: tuple[Array, Array] | None = None) -> SignedLogarithm:
+    """Return the determinants' signs, and the logarithms of their magnitudes, as `torch.linalg.slogdet` does.
+
+    Args:
+        A: float32 or float64, of shape (..., n, n).
+        out: A pair `(sign, logabsdet)` to write to.
+    """
+    a = as_square("A", A)
+    outputs = checked_outputs(out, _one_for_each_matrix(a, *SignedLogarithm._fields), A=a)
+    return SignedLogarithm(*delivered(outputs, *_SLOGDET(a, *constant_lu(a)[:2])))
+
+
+def _one_for_each_matrix(a: Tensor, *names: str) -> dict[str, Result]:
+    return dict.fromkeys(names, Result(a.shape[:-2], a.dtype))
+
+
+def _from_factors(factors: Tensor, pivots: Tensor) -> Sequence[Tensor]:
+    results: Sequence[Tensor] = _FROM_DIAGONAL.compute(factors.diagonal(dim1=-2, dim2=-1)[..., None], pivots)
+    return results
+
+
+def _det_gradient(_: Wanted, gradient: Tensor, *factored: Tensor) -> Changes:
+    return (COFACTORS(*factored) * gradient[..., None, None],)
+
+
+def _det_tangent(tangents: Sequence[Tensor], *factored: Tensor) -> Tensor:
+    change: Tensor = (COFACTORS(*factored) * tangents[0]).sum((-2, -1))
+    return change
+
+
+def _slogdet_gradient(_: Wanted, _of_sign: Tensor | None, gradient: Tensor | None, *factored: Tensor) -> Changes:
+    """G A^-T. The sign is constant wherever it has a derivative."""
+    if gradient is None:
+        return (torch.zeros_like(factored[0]),)
+    return (inverted_by(*factored).mT * gradient[..., None, None],)
+
+
+def _slogdet_tangents(tangents: Sequence[Tensor], *factored: Tensor) -> tuple[Tensor, Tensor]:
+    change = (inverted_by(*factored).mT * tangents[0]).sum((-2, -1))
+    return torch.zeros_like(change), change
+
+
+_FROM_DIAGONAL = Operation(
+    name="determinants_from_diagonal",
+    schema="(Tensor diagonal, Tensor pivots) -> (Tensor det, Tensor sign, Tensor logabsdet)",
+    results=lambda diagonal, pivots: _one_for_each_matrix(diagonal, "det", *SignedLogarithm._fields),
+    reference=determinant.reference,
+    build=determinant.build,
+    restage=determinant.restage,
+)
+_DET: Operation = Operation(
+    name="det",
+    schema="(Tensor a, Tensor factors, Tensor pivots) -> Tensor",
+    results=lambda a, factors, pivots: _one_for_each_matrix(factors, "out"),
+    reference=lambda a, factors, pivots: _from_factors(factors, pivots)[0],
+    build=None,
+    derivatives=Derivatives(lambda _, *factored: factored, _det_gradient, _det_tangent),
+)
+_SLOGDET: Operation = Operation(
+    name="slogdet",
+    schema="(Tensor a, Tensor factors, Tensor pivots) -> (Tensor sign, Tensor logabsdet)",
+    results=lambda a, factors, pivots: _one_for_each_matrix(factors, *SignedLogarithm._fields),
+    reference=lambda a, factors, pivots: _from_factors(factors, pivots)[1:],
+    build=None,
+    derivatives=Derivatives(lambda _, *factored: factored, _slogdet_gradient, _slogdet_tangents),
+)

@@ -1,0 +1,125 @@
+"""Determinants over the whole range, and their derivatives where the matrix is singular."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+from torch.func import grad, hessian, jacrev
+from torch.testing import assert_close
+
+import trilith
+from trilith.linalg import _cofactors
+
+
+def by_leibniz(a):
+    """A polynomial, so autograd gets all its derivatives right."""
+    n = len(a)
+    orders = torch.tensor(list(itertools.permutations(range(n))))
+    inversions = (orders[:, :, None] > orders[:, None, :]).triu().sum((1, 2))
+    return (math.prod(a[row, orders[:, row]] for row in range(n)) * (-1) ** inversions).sum()
+
+
+@pytest.mark.parametrize("n", [1, 2, 7, 32, 33, 70])
+def test_values_are_pytorch_s(any_device, dtype, n):
+    a = torch.randn(5, n, n, dtype=dtype) / math.sqrt(n)
+    limit = 4 * torch.finfo(dtype).eps * torch.linalg.cond(a).max().item() + 1e-14
+    sign, logarithm = trilith.slogdet(a.to(any_device))
+    assert sign.tolist() == torch.linalg.slogdet(a.double()).sign.tolist()
+    assert_close(logarithm.cpu().double(), torch.linalg.slogdet(a.double()).logabsdet, atol=limit, rtol=0)
+    assert_close(trilith.det(a.to(any_device)).cpu().double(), torch.linalg.det(a.double()), rtol=limit, atol=0)
+
+
+@pytest.mark.parametrize("half", [3, 40])
+def test_no_partial_product_overflows_or_underflows(any_device, dtype, half):
+    info = torch.finfo(dtype)
+    large, least = 1 / info.tiny, info.tiny * info.eps
+    diagonals = [
+        [large] * half + [1 / large] * half,
+        [1 / large] * half + [-large] + [large] * (half - 1),
+        [info.max, 1.0] + [1.0] * (2 * half - 2),
+        [large, 1 / large] + [1.0] * (2 * half - 3) + [least],
+        [large] * (2 * half),
+        [large] * (2 * half - 1) + [0.0],
+    ]
+    a = torch.tensor(diagonals, dtype=dtype, device=any_device).diag_embed()
+    assert trilith.det(a).tolist() == [1, -1, info.max, least, math.inf, 0]
+    sign, logarithm = trilith.slogdet(a)
+    assert sign.tolist() == [1, -1, 1, 1, 1, 0]
+    expected = [0, 0, math.log(info.max), math.log(least), 2 * half * math.log(large), -math.inf]
+    assert logarithm.tolist() == pytest.approx(expected, rel=2 * info.eps, abs=0)
+
+
+def test_more_mantissas_than_one_product_holds():
+    assert trilith.det(torch.eye(1100).flip(0)).item() == 1
+
+
+def test_nan_reaches_every_result(any_device):
+    a = torch.full((2, 2), math.nan, device=any_device)
+    assert torch.stack([trilith.det(a), *trilith.slogdet(a)]).isnan().all()
+
+
+def test_a_batch_that_is_partly_expanded(any_device):
+    a = torch.randn(2, 1, 3, 4, 4, dtype=torch.float64, device=any_device).expand(-1, 2, -1, -1, -1)
+    assert_close(trilith.det(a), torch.linalg.det(a))
+
+
+SINGULAR = {
+    "zero": torch.zeros(3, 3),
+    "zero of order one": torch.zeros(1, 1),
+    "zero of order two": torch.zeros(2, 2),
+    "to rounding": torch.arange(1.0, 10).view(3, 3),
+    "rank two of four": torch.arange(1.0, 17).view(4, 4),
+    "rank one": torch.ones(4, 4),
+    "Jordan block": torch.diag(torch.tensor([2.0, 3, -5]), 1),
+    "first column zero": torch.tensor([[0.0, 1, 2], [0, 3, 7], [0, -1, 4]]),
+    "two zero pivots, but rank three": torch.tensor([[0.0, 1, 2, 3], [0, 2, 1, 5], [0, 0, 0, 7], [0, 0, 0, 0]]),
+    "repeated column": torch.tensor([[0.3, 0.3, 1, 2], [0.7, 0.7, 3, 1], [0.1, 0.1, -2, 5], [0.9, 0.9, 1, 1]]),
+}
+
+
+@pytest.mark.parametrize("name", SINGULAR)
+def test_three_derivatives_at_a_singular_matrix(quick_device, dtype, name):
+    a = SINGULAR[name].to(dtype)
+    for order, derivative in enumerate((grad, hessian, lambda f: jacrev(jacrev(grad(f)))), 1):
+        scale = max(1, a.abs().max().item()) ** (len(a) - order)
+        ours, exact = derivative(trilith.det)(a.to(quick_device)), derivative(by_leibniz)(a.double())
+        assert_close(ours.cpu().double(), exact, rtol=0, atol=32 * torch.finfo(dtype).eps * scale)
+
+
+def test_gradients_of_sparse_integer_matrices_most_of_which_are_singular(any_device):
+    a = (torch.randint(-2, 3, (60, 5, 5)) * (torch.rand(60, 5, 5) < 0.5)).double()
+    assert_close(torch.vmap(grad(trilith.det))(a.to(any_device)).cpu(), torch.vmap(grad(by_leibniz))(a))
+
+
+@pytest.mark.parametrize("units", ["tiny", "huge", "rows", "columns"])
+def test_a_gradient_is_right_where_the_determinant_or_the_inverse_is_out_of_range(quick_device, units):
+    mixed = torch.tensor([1e15, 1e-15, 1e-7, 1e12])
+    scales = {"tiny": 1e-12, "huge": 1e11, "rows": mixed[:, None], "columns": mixed**1.5}[units]
+    a = (torch.rand(4, 4) + 1 + 4 * torch.eye(4)) * scales
+    exact = grad(by_leibniz)(a.double())
+    assert_close(grad(trilith.det)(a.to(quick_device)).cpu(), exact.float(), rtol=1e-3, atol=0)
+
+
+def test_equal_columns_whose_pivots_shrink_until_they_underflow(quick_device, dtype):
+    a = torch.rand(40, 1, dtype=dtype, device=quick_device).expand(40, 40)
+    assert grad(trilith.det)(a).abs().max() < 1e-30
+
+
+@pytest.mark.parametrize("name", ["det", "slogdet"])
+def test_derivatives_of_two_orders(monkeypatch, name):
+    monkeypatch.setattr(_cofactors, "_ENTRIES_AT_ONCE", 40)
+    a = torch.randn(2, 3, 3, dtype=torch.float64, requires_grad=True)
+    assert gradcheck(getattr(trilith, name), a, check_forward_ad=True)
+    assert gradgradcheck(getattr(trilith, name), a, check_fwd_over_rev=True)
+
+
+def test_the_compiler_s_gradients(quick_device):
+    a = torch.randn(3, 4, 4, dtype=torch.float64, device=quick_device, requires_grad=True)
+
+    def program(library):
+        return (library.det(a) + math.prod(library.slogdet(a))).sum()
+
+    compiled = torch.compile(program, fullgraph=True, backend="aot_eager")
+    assert_close(torch.autograd.grad(compiled(trilith), a), torch.autograd.grad(program(torch.linalg), a))
