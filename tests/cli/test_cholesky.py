@@ -99,7 +99,7 @@ REFUSED = [
     (edited(tensors(a=torch.eye(2)), lambda data: data[:-1]), "cannot be read as safetensors"),
     (mtx("coordinate real symmetric", "10000000 10000000 1\n1 1 1\n"), "does not fit in the memory"),
     (mtx("coordinate pattern symmetric", "1 1 1\n1 1\n"), "pattern matrix"),
-    (mtx("array real skew-symmetric", "2 2\n1\n"), "skew-symmetric"),
+    (mtx("array real skew-symmetric", "2 2\n1\n"), "is not symmetric"),
     (mtx("array real general", "1 1\n1,5\n"), "'1,5'"),
     (mtx("array real general", "1 1\n1.5D\n"), "line 3: '1.5D' is not a number"),
     (mtx("array real general", "1 1\n1-100\n"), "line 3: '1-100' is not a number"),

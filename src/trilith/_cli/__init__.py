@@ -6,7 +6,7 @@ from typing import Annotated
 import torch
 import typer
 
-from trilith._cli import bench, calibrate, check, cholesky, run, serve
+from trilith._cli import bench, calibrate, check, cholesky, run, serve, solve
 from trilith._cli.compile import compile_kernels
 from trilith._cli.console import CommandError, remark
 from trilith._errors import TrilithError
@@ -20,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(cholesky.cholesky)
+app.command()(solve.solve)
 app.command()(check.check)
 app.command("compile")(compile_kernels)
 app.command()(bench.bench)

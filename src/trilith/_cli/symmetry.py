@@ -1,10 +1,10 @@
 """From the numbers in a file to symmetric matrices, or to the reason why they are none."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from trilith._cli.console import CommandError
+from trilith._cli.matrices import first_index, name_matrix, refuse_entries
 
 # How far A[i, j] and A[j, i] may differ, relative to sqrt(A[i, i] A[j, j]). A float64 file
 # often holds numbers that were computed in float32, or printed with six digits.
@@ -32,25 +32,6 @@ def symmetric_matrices(stored: Tensor, source: str, upper: bool) -> tuple[Tensor
         return stored, None
     worst, triangle = asymmetry.max().item(), "upper" if upper else "lower"
     return stored, f"{source} is symmetric only to rounding ({worst:.1e}); using the {triangle} triangle"
-
-
-def refuse_entries(bad: Tensor, stored: Tensor, source: str, problem: str) -> None:
-    """Stop at the first bad entry, and quote it as it was stored."""
-    if (at := first_index(bad)) is not None:
-        *matrix, row, column = at
-        raise CommandError(f"{source}: {name_matrix(matrix)} {problem}: entry [{row}, {column}] is {stored[at].item()}")
-
-
-def first_index(flags: Tensor) -> tuple[int, ...] | None:
-    """Where the first true flag is, if there is one."""
-    if not flags.any():
-        return None
-    return tuple(map(int, np.unravel_index(int(flags.flatten().view(torch.uint8).argmax()), flags.shape)))
-
-
-def name_matrix(index: list[int] | tuple[int, ...]) -> str:
-    """How messages call a member of the batch."""
-    return f"matrix {list(index)}" if index else "the matrix"
 
 
 def _asymmetry(stored: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from trilith._cli.console import CommandError
-from trilith._cli.files.format import Admit, Format
+from trilith._cli.files.format import Admit, Format, Key
 from trilith._cli.files.matrix_market import MATRIX_MARKET
 from trilith._cli.files.npy import NPY
 from trilith._cli.files.safetensors import SAFETENSORS
@@ -18,13 +18,13 @@ from trilith._files import check_writable, replacing
 _FORMATS = (NPY, SAFETENSORS, MATRIX_MARKET)
 
 
-def read(path: Path, key: str | None, admit: Admit) -> Tensor:
+def read(path: Path, key: Key, admit: Admit) -> Tensor:
     """A file's floating-point array, in its stored type; integers become float64."""
     file_format = _format_of(path)
     if not path.is_file():
         raise CommandError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
-    if key is not None and not file_format.has_keys:
-        raise CommandError(f"{path}: --key picks among several tensors, but a {file_format.name} file holds one")
+    if key.name is not None and not file_format.has_keys:
+        raise CommandError(f"{path}: {key.option} picks among several tensors, but a {file_format.name} file holds one")
     try:
         return file_format.read(path, key, admit)
     except (ValueError, OverflowError, EOFError, OSError, zlib.error) as error:
@@ -33,8 +33,10 @@ def read(path: Path, key: str | None, admit: Admit) -> Tensor:
         raise CommandError(f"{path}: cannot be read as {file_format.name}: {error}") from error
 
 
-def check_destination(path: Path) -> None:
-    """Stop now if nothing could be written there."""
+def check_destination(path: Path, *inputs: Path) -> None:
+    """Stop now if nothing could be written there, or an input would be lost."""
+    if path.exists() and any(each.exists() and each.samefile(path) for each in inputs):
+        raise CommandError(f"cannot write {path}: it is the input, which would be lost")
     _format_of(path)
     check_writable(path)
 

@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trilith._cli.files.format import Admit, Format
+from trilith._cli.files.format import Admit, Format, Key
 
 _Matrix = NDArray[np.float64]
 _PACKERS = {"": "io", ".gz": "gzip", ".bz2": "bz2"}  # by name, since Python can be built without bz2
@@ -33,22 +33,24 @@ _EXPONENT_LETTERS = str.maketrans("DdQq", "eeee")
 _BARE_EXPONENT = re.compile(r"(\.[0-9]+)([+-][0-9]{3})\b")
 
 
-def _read(path: Path, _key: str | None, admit: Admit) -> Tensor:
+def _read(path: Path, _key: Key, admit: Admit) -> Tensor:
     with _open(path, "rt", encoding="utf-8-sig", errors="replace") as file:
-        is_array, one_triangle = _banner_of(file)
+        is_array, mirror = _banner_of(file)
         rows, columns, *count = _sizes_of(file, ("rows", "columns") if is_array else ("rows", "columns", "entries"))
         admit((rows, columns), torch.float64)
+        if mirror and rows != columns:
+            raise ValueError(f"it is marked as one triangle of a square matrix, but has {rows} x {columns} entries")
         if is_array:
-            matrix = _from_array(file, rows, one_triangle)
+            matrix = _from_array(file, rows, columns, mirror)
         else:
-            matrix = _from_coordinates(file, rows, count[0], one_triangle)
-    if one_triangle:
-        matrix += np.tril(matrix, -1).T
+            matrix = _from_coordinates(file, (rows, columns), count[0], mirror)
+    if mirror:
+        (np.add if mirror > 0 else np.subtract)(matrix, np.tril(matrix, -1).T, out=matrix)
     return torch.from_numpy(matrix)
 
 
-def _banner_of(file: IO[str]) -> tuple[bool, bool]:
-    """Whether the file is an array, and whether it holds only one triangle."""
+def _banner_of(file: IO[str]) -> tuple[bool, int]:
+    """Whether the file is an array; and if it holds only one triangle, the sign of the mirror image, or else 0."""
     words = file.readline(1024).lower().split()
     if len(words) < 5 or words[0] not in ("%%matrixmarket", "%matrixmarket"):
         raise ValueError(f"line 1: it must start with %%MatrixMarket and four words: {', '.join(_BANNER)}")
@@ -58,9 +60,7 @@ def _banner_of(file: IO[str]) -> tuple[bool, bool]:
     layout, field, symmetry = words[2:5]
     if field in ("complex", "pattern"):
         raise ValueError(f"line 1: it is a {field} matrix, but real numbers are needed")
-    if symmetry == "skew-symmetric":
-        raise ValueError("line 1: it is skew-symmetric, but a symmetric matrix is needed")
-    return layout == "array", symmetry != "general"
+    return layout == "array", {"general": 0, "skew-symmetric": -1}.get(symmetry, 1)
 
 
 def _sizes_of(file: IO[str], names: tuple[str, ...]) -> list[int]:
@@ -73,30 +73,35 @@ def _sizes_of(file: IO[str], names: tuple[str, ...]) -> list[int]:
     return list(map(int, fields))
 
 
-def _from_array(file: IO[str], n: int, one_triangle: bool) -> _Matrix:
+def _from_array(file: IO[str], rows: int, columns: int, mirror: int) -> _Matrix:
     """The file goes column by column. Its lines may hold several values, if all hold as many."""
     _, first = next(_entry_lines(file, 0), (0, [""]))
-    values = _entries_of(file, (), len(first), n * (n + 1) // 2 if one_triangle else n * n)["values"].ravel()
-    if not one_triangle:
-        return np.ascontiguousarray(values.reshape(n, n).T)
-    matrix = np.zeros((n, n))
-    matrix.T[np.tri(n, dtype=bool).T] = values
+    values = _entries_of(file, (), len(first), rows * (rows + mirror) // 2 if mirror else rows * columns)["values"]
+    if not mirror:
+        return np.ascontiguousarray(values.reshape(columns, rows).T)
+    matrix = np.zeros((rows, rows))
+    matrix.T[np.tri(rows, k=min(mirror, 0), dtype=bool).T] = values.ravel()
     return matrix
 
 
-def _from_coordinates(file: IO[str], n: int, count: int, one_triangle: bool) -> _Matrix:
+def _from_coordinates(file: IO[str], shape: tuple[int, int], count: int, mirror: int) -> _Matrix:
     """Repeated entries add up, as in an assembled stiffness matrix."""
-    entries = _entries_of(file, ("row", "column"), 1, count)
-    rows, columns = entries["row"], entries["column"]
-    if (outside := (np.minimum(rows, columns) < 1) | (np.maximum(rows, columns) > n)).any():
-        at = outside.argmax()
-        raise _error_at(file, at, f"it has an entry at ({rows[at]}, {columns[at]}), but indices must be from 1 to {n}")
-    if one_triangle:
-        _refuse_twins(file, n, rows, columns)
+    entries, (height, width) = _entries_of(file, ("row", "column"), 1, count), shape
+    rows, columns, values = entries["row"], entries["column"], entries["values"].ravel()
+    if (outside := (np.minimum(rows, columns) < 1) | (rows > height) | (columns > width)).any():
+        at, last = outside.argmax(), height if height == width else shape
+        raise _error_at(
+            file, at, f"it has an entry at ({rows[at]}, {columns[at]}), but indices must be from 1 to {last}"
+        )
+    if mirror < 0 and (on_diagonal := (rows == columns) & (values != 0)).any():
+        raise _error_at(file, on_diagonal.argmax(), "it is marked skew-symmetric, but has an entry on the diagonal")
+    if mirror:
+        _refuse_twins(file, height, rows, columns)
+        values = np.where(rows < columns, mirror * values, values)
         rows, columns = np.maximum(rows, columns), np.minimum(rows, columns)
-    matrix = np.zeros((n, n))
+    matrix = np.zeros(shape)
     with np.errstate(all="ignore"):  # a sum that is not finite is reported later
-        np.add.at(matrix, (rows - 1, columns - 1), entries["values"].ravel())
+        np.add.at(matrix, (rows - 1, columns - 1), values)
     return matrix
 
 
@@ -175,7 +180,8 @@ def _lines_of(file: IO[str]) -> Iterator[tuple[int, list[str]]]:
 
 
 def _write(path: Path, _key: str, tensor: Tensor) -> None:
-    """In float64, so that a reader gets a float32 factor's exact values."""
+    """In float64, so that a reader gets a float32 result's exact values. A vector is one column."""
+    tensor = tensor[:, None] if tensor.ndim == 1 else tensor
     with _open(path, "wt", encoding="ascii") as file:
         file.write("%%MatrixMarket matrix array real general\n{} {}\n".format(*tensor.shape))
         for column in tensor.mT:

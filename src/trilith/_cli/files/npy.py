@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trilith._cli.files.format import Admit, Format
+from trilith._cli.files.format import Admit, Format, Key
 
 
-def _read(path: Path, _key: str | None, admit: Admit) -> Tensor:
+def _read(path: Path, _key: Key, admit: Admit) -> Tensor:
     try:
         stored = np.lib.format.open_memmap(path, mode="r")
     except (SyntaxError, TokenError, TypeError) as error:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trilith._cli.console import CommandError
-from trilith._cli.files.format import Admit, Format
+from trilith._cli.files.format import Admit, Format, Key
 
 _READ_AS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16} | dict.fromkeys(
     ("BOOL", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"), torch.float64
@@ -14,26 +14,27 @@ _READ_AS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "B
 _KEYS_SHOWN = 8
 
 
-def _read(path: Path, key: str | None, admit: Admit) -> Tensor:
+def _read(path: Path, key: Key, admit: Admit) -> Tensor:
     from safetensors import SafetensorError, safe_open
 
     try:
         # PyTorch's reader would reserve memory for the whole file before a shape could be refused.
         with safe_open(path, "numpy") as file:
-            key = _choose_key(path, key, file.keys())
-            header = file.get_slice(key)
+            name = _choose_key(path, key, file.keys())
+            header = file.get_slice(name)
             shape, stored_type = tuple(header.get_shape()), header.get_dtype()
         if stored_type not in _READ_AS:
-            raise ValueError(f"{key!r} is {stored_type}, but integers or floats of 16 bits or more are needed")
+            raise ValueError(f"{name!r} is {stored_type}, but integers or floats of 16 bits or more are needed")
         admit(shape, _READ_AS[stored_type])
         with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(key)
+            tensor: Tensor = file.get_tensor(name)
     except SafetensorError as error:
         raise ValueError(error) from error
     return tensor.to(_READ_AS[stored_type], copy=True)
 
 
-def _choose_key(path: Path, key: str | None, keys: list[str]) -> str:
+def _choose_key(path: Path, wanted: Key, keys: list[str]) -> str:
+    option, key = wanted
     if not keys:
         raise ValueError("it holds no tensor")
     if key is None and len(keys) == 1:
@@ -42,7 +43,7 @@ def _choose_key(path: Path, key: str | None, keys: list[str]) -> str:
         return key
     problem = f"it holds {len(keys)} tensors" if key is None else f"it has no tensor {key!r}"
     shown = ", ".join(map(repr, keys[:_KEYS_SHOWN])) + (", ..." if len(keys) > _KEYS_SHOWN else "")
-    raise CommandError(f"{path}: {problem}; choose with --key among {shown}")
+    raise CommandError(f"{path}: {problem}; choose with {option} among {shown}")
 
 
 def _write(path: Path, key: str, tensor: Tensor) -> None:
