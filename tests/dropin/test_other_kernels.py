@@ -17,6 +17,8 @@ CALLS = {
     "linalg_solve_triangular": lambda a: torch.linalg.solve_triangular(a, a, upper=False),
     "cholesky_solve": lambda a: torch.cholesky_solve(a, a),
     "cholesky_inverse.out": torch.cholesky_inverse,
+    "linalg_lu_factor_ex": lambda a: torch.linalg.lu_factor_ex(a).LU,
+    "linalg_inv_ex": lambda a: torch.linalg.inv_ex(a).inverse,
     "mm": lambda a: torch.mm(a, a),
     "bmm": lambda a: torch.bmm(a[None], a[None].as_subclass(type(a))),
     "addmm": lambda a: torch.addmm(a, a, a),

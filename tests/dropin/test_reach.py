@@ -79,6 +79,7 @@ def calls_on(device):
         "`triangular_solve`": call(torch.triangular_solve, a, a),
         "`torch.cholesky`": call(torch.cholesky, a),
         "`logdet`": call(torch.logdet, a),
+        **{f"`linalg.{name}`": call(getattr(linalg, name), a) for name in ("lu_factor", "lu", "det", "slogdet")},
     }
 
 

@@ -49,6 +49,9 @@ def calls_for(**to):
             "cholesky_inverse",
             lambda **out: torch.cholesky_inverse(factor(to=to).triu(), True, **out),
         ),
+        "lu_factor_ex": ("linalg.lu_factor_ex", lambda **out: linalg.lu_factor_ex(factor(2, to=to).flip(1), **out)),
+        "inv_ex": ("linalg.inv_ex", lambda **out: linalg.inv_ex(factor(2, to=to).flip(1), **out)),
+        "inv": ("linalg.inv_ex", lambda **out: linalg.inv(factor(to=to).flip(0).mT, **out)),
         "mm": ("mm", lambda **out: torch.mm(random(5, N), random(7, N).T, **out)),
         "bmm": ("bmm", lambda **out: torch.bmm(random(2, 5, N), random(N, 7).expand(2, N, 7), **out)),
         "addmm": ("addmm", lambda **out: torch.addmm(random(7), random(5, N), random(N, 7), alpha=-2, beta=0.5, **out)),
@@ -94,6 +97,28 @@ def test_values_and_strides_are_pytorch_s(both_ways, device, dtype, name, out):
     assert steps_of(ours) == steps_of(stock)
     is_left_alone = "mm" in operator and dtype == torch.float64
     assert rerouted == ({} if is_left_alone else {f"torch.{operator}": 1})
+
+
+THROUGH_LU = {
+    "solve": lambda a: torch.linalg.solve(a, a[..., :2].cos()),
+    "solve, from the right": lambda a: torch.linalg.solve(a.mT, a[:, :2].cos(), left=False),
+    "det": torch.linalg.det,
+    "slogdet": lambda a: torch.linalg.slogdet(a).logabsdet,
+    "lu": lambda a: torch.linalg.lu(a).U,
+    "lu_factor": lambda a: torch.linalg.lu_factor(a).LU,
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_LU)
+def test_what_pytorch_makes_of_lu_has_its_values_and_gradients(both_ways, device, name):
+    def program():
+        a = torch.randn(3, N, N, dtype=torch.float64, device=device, requires_grad=True)
+        result = THROUGH_LU[name](a)
+        return result, *torch.autograd.grad(result.sin().sum(), a)
+
+    ours, stock, rerouted = both_ways(program)
+    torch.testing.assert_close(ours, stock, rtol=1e-6, atol=1e-6)
+    assert rerouted["torch.linalg.lu_factor_ex"] == 1
 
 
 def test_an_output_may_be_the_input(both_ways, device):
@@ -152,6 +177,7 @@ PASSED_ON = {
     "complex": lambda a: torch.linalg.cholesky(a.cfloat()),
     "no matrices": lambda a: torch.linalg.cholesky_ex(a.expand(0, N, N)),
     "no right-hand sides": lambda a: torch.cholesky_solve(a[:, :0], a),
+    "LU of a rectangle": lambda a: torch.linalg.lu_factor_ex(a[1:]),
     "bfloat16": lambda a: a.bfloat16() @ a.bfloat16(),
     "alpha of zero": lambda a: torch.addmm(a, a, a, alpha=0),
     "a beta that float32 rounds to zero": lambda a: torch.baddbmm(a, a[None], a[None], beta=1e-60),
@@ -188,6 +214,10 @@ REFUSED = {
     "a vector": lambda a: torch.linalg.cholesky_ex(a[0]),
     "integers": lambda a: torch.linalg.cholesky_ex(a.int()),
     "not positive definite": lambda a: torch.linalg.cholesky(torch.stack([a, -a])),
+    "singular": lambda a: torch.linalg.inv(torch.stack([a, 0 * a])),
+    "singular, in a solve": lambda a: torch.linalg.solve(torch.stack([a, 0 * a]), a[0]),
+    "check_errors of LU": lambda a: torch.linalg.lu_factor_ex(0 * a, check_errors=True),
+    "the inverse of a vector": lambda a: torch.linalg.inv_ex(a[0]),
     "check_errors": lambda a: torch.linalg.cholesky_ex(-a, check_errors=True),
     "info of another type": lambda a: torch.linalg.cholesky_ex(a, out=(a.clone(), a.new_empty(()))),
     "sizes that differ": lambda a: torch.linalg.solve_triangular(a, a[1:], upper=False),

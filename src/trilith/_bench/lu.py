@@ -1,7 +1,7 @@
-"""LU and the inverse beside PyTorch's, on normally distributed matrices."""
+"""LU, the inverse and large float64 solves beside PyTorch's, on normally distributed matrices."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,13 +9,26 @@ import torch
 from torch import Tensor
 
 from trilith._bench.accuracy import relative_error
+from trilith._bench.cholesky import damped_gram
 from trilith._bench.suite import OURS, Shape, Suite, Workload
-from trilith._bench.timing import inputs_to_rotate
-from trilith.linalg import inv_ex, lu_factor_ex
+from trilith._bench.timing import inputs_to_rotate, rotation_of
+from trilith.linalg import inv_ex, lu_factor_ex, solve_ex, solve_spd_ex
 
 _SHAPES = (
     *((4096, 32), (1024, 64), (256, 128), (64, 256), (16, 512), (640, 512)),
     *((60, 1024), (8, 2048), (1, 4096), (1, 16384)),
+)
+_RAGGED = (
+    (100_000, 4),
+    (20_000, 11),
+    (3000, 27),
+    (1, 50),
+    (700, 70),
+    (10, 150),
+    (100, 333),
+    (1, 750),
+    (10, 1500),
+    (1, 3001),
 )
 _CHECKED_MEMBERS = 2
 _BACK_ENDS = "cusolver", "magma"
@@ -59,6 +72,30 @@ def _workload(
     )
 
 
+def _by_cholesky(a: Tensor, b: Tensor) -> Tensor:
+    return torch.cholesky_solve(b, torch.linalg.cholesky_ex(a).L)
+
+
+def _worst_row(system: Sequence[Tensor], x: Tensor) -> float:
+    a, b = system
+    return float(((a @ x - b).abs() / (a.abs() @ x.abs() + b.abs())).max())
+
+
+def _solving(is_spd: bool, shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
+    (batch, n), ours = shape, solve_spd_ex if is_spd else solve_ex
+    theirs = _by_cholesky if is_spd else lambda a, b: torch.linalg.solve_ex(a, b).result
+
+    def system() -> list[Tensor]:
+        a = damped_gram(batch, n, dtype, device) if is_spd else torch.randn(batch, n, n, dtype=dtype, device=device)
+        return [a, torch.randn_like(a[..., :1])]
+
+    return Workload(
+        inputs=rotation_of(system, batch * n * n * dtype.itemsize),
+        calls={OURS: lambda each: ours(*each).result, "torch": lambda each: theirs(*each)},
+        error=_worst_row,
+    )
+
+
 _FACTOR = Suite(
     name="lu-factor",
     dimensions=("batch", "n"),
@@ -71,8 +108,21 @@ _FACTOR = Suite(
     workload=partial(_workload, (lu_factor_ex, torch.linalg.lu_factor_ex), _backward_error),
 )
 
+_SOLVE = _FACTOR._replace(
+    name="lu-solve",
+    shapes=((4096, 32), (64, 256), (1, 4096), (1, 16384)),
+    dtypes=(torch.float64,),
+    baselines=("torch",),
+    error_name="the worst row's backward error",
+    elements=lambda shape: 3 * shape[0] * shape[1] ** 2,
+    workload=partial(_solving, False),
+)
+
 LU_SUITES = (
     _FACTOR,
+    _FACTOR._replace(name="lu-ragged", shapes=_RAGGED, cpu_shapes=((10, 11), (1, 150)), dtypes=(torch.float32,)),
+    _SOLVE,
+    _SOLVE._replace(name="lu-solve-spd", workload=partial(_solving, True)),
     _FACTOR._replace(
         name="lu-inverse",
         shapes=_SHAPES[:-1],

@@ -111,4 +111,6 @@ SWEEP_SUITES = (
     _suite("triangular", "batch n columns", _systems, partial(torch.linalg.solve_triangular, upper=False)),
     _suite("solve", "batch n columns", _systems, lambda lower, b: torch.cholesky_solve(b, lower)),
     _suite("inverse", "batch n", _systems, torch.cholesky_inverse),
+    _suite("lu", "batch n", _covariances, lambda a: torch.linalg.lu_factor_ex(a).LU),
+    _suite("inv", "batch n", _covariances, lambda a: torch.linalg.inv_ex(a).inverse),
 )

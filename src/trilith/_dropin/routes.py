@@ -49,6 +49,15 @@ def _cholesky_ex(
     return factor, info
 
 
+def _by_lu(
+    function: Callable[..., Any], a: Tensor, *, pivot: bool = True, check_errors: bool = False, **outs: Tensor
+) -> Any:
+    """Never in place, as in `_into`. Without pivoting, PyTorch has its own answer at a zero pivot."""
+    if check_errors or not pivot or any(same_view(out, a) for out in outs.values()):
+        return None
+    return tuple(function(a, out=tuple(outs.values()) or None))
+
+
 def _solve_triangular(a: Tensor, b: Tensor, *, out: Tensor | None = None, **options: bool) -> Tensor | None:
     return _into(out, linalg.solve_triangular, a, b, **options)
 
@@ -112,6 +121,9 @@ LINALG_ROUTES = (
     _route("linalg.solve_triangular", rules.objection_to_triangular_solve, _solve_triangular),
     _route("cholesky_solve", rules.objection_to_cholesky_solve, linalg.cholesky_solve, ""),
     _route("cholesky_inverse", rules.objection_to_matrices, _cholesky_inverse, ".out"),
+    # `solve`, `det` and the other forms call these.
+    _route("linalg.lu_factor_ex", rules.objection_to_lu, partial(_by_lu, linalg.lu_factor_ex)),
+    _route("linalg.inv_ex", rules.objection_to_lu, partial(_by_lu, linalg.inv_ex), "", ".inverse"),
 )
 PRODUCT_ROUTES = (
     _route("mm", rules.objection_to_product, _mm),

@@ -23,6 +23,10 @@ _MIN_PRODUCT_TERMS = 1 << 32
 _TINY_SIDES = range(2, 17)
 _MIN_TINY_BATCH = 1 << 15
 
+# LU wins for a batch of middle sizes that is large enough to fill the GPU. One large matrix does not.
+_MIN_LU_BATCH, _MIN_LU_ORDER, _MIN_LU_ENTRIES = 8, 64, 1 << 22
+_MAX_LU_ORDERS = {torch.float32: 2048, torch.float64: 1024}
+
 # Any other GPU gets only what its data sheet leaves in no doubt.
 _MEASURED_GPU = (9, 0)
 # A100, B200 and B300. Elsewhere three FP16 products need not be quicker than one in FP32.
@@ -55,6 +59,20 @@ def objection_to_triangular_solve(a: Tensor, b: Tensor) -> str | None:
 def objection_to_cholesky_solve(b: Tensor, factor: Tensor, *_upper: Any) -> str | None:
     """For `cholesky_solve`."""
     return objection_to_triangular_solve(factor, b)
+
+
+def objection_to_lu(a: Tensor) -> str | None:
+    """For `linalg.lu_factor_ex` and `linalg.inv_ex`."""
+    if a.dtype not in _TYPES:
+        return "type"
+    if (entries := a.numel()) < _MIN_LU_ENTRIES or a.ndim < 2:
+        return "size"
+    rows, n = a.shape[-2:]
+    if rows != n or not _MIN_LU_ORDER <= n <= _MAX_LU_ORDERS[a.dtype] or entries < _MIN_LU_BATCH * n * n:
+        return "size"
+    if (capability := _capability(a)) == _MEASURED_GPU:
+        return None
+    return "GPU" if capability < OLDEST_CAPABILITY else "unmeasured GPU"
 
 
 def objection_to_product(a: Tensor, b: Tensor) -> str | None:
