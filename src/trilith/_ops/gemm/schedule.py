@@ -49,7 +49,8 @@ def multiply(
 
     sizes = Sizes(problem.rows.value, problem.columns.value, problem.depth.value, operands.members)
     plan = _plan_for(problem, sizes, product, operands.are_small, not listed, device)
-    if plan.split_k > 1 and plan.split_k * sizes.tiles(1, 1) > _MAX_PARTIAL_SUMS:
+    width = round_up(sizes.n, ALIGNMENT) if product.plan and not plan._kernel.is_strided else sizes.n
+    if plan.split_k > 1 and plan.split_k * sizes.batch * sizes.m * width > _MAX_PARTIAL_SUMS:
         raise ArgumentError(f"plan has split_k {plan.split_k}, but a result this large needs a plan without")
     if plan._kernel.is_strided:
         return strided_program(problem, sizes, plan, device)
