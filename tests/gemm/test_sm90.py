@@ -109,12 +109,8 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_caught(emulator, monkeypatch, name):
+def test_a_planted_fault_is_caught(emulator, name):
     (x, weight), (right, wrong) = operands(70, 128, 1024, torch.half, "cpu"), FAULTS[name]
-
-    def faulty_source(kernel):
-        assert kernel.source().count(right) == 1
-        return kernel.source().replace(right, wrong)
 
     def is_right():
         out = torch.ones(70, 128, dtype=torch.half)
@@ -123,5 +119,5 @@ def test_a_planted_fault_is_caught(emulator, monkeypatch, name):
             return torch.equal(out, x @ weight.T + 1)
 
     assert is_right()
-    monkeypatch.setattr(emulator, "source_of", faulty_source)
+    emulator.plant(right, wrong)
     assert not all(is_right() for _ in range(8))

@@ -243,18 +243,14 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_caught(emulator, never_redone, monkeypatch, name):
+def test_a_planted_fault_is_caught(emulator, never_redone, name):
     a, b = (whole_numbers(*shape, dtype=torch.float32, device="cpu") for shape in ((64, 512), (512, 64)))
     (right, wrong), middle = FAULTS[name], trilith.plan_gemm(640, 640, 640, torch.float32, device="sm_90")
-
-    def faulty_source(kernel):
-        assert kernel.source().count(right) == 1
-        return Emulator.source_of(emulator, kernel).replace(right, wrong)
 
     def is_right():
         with contextlib.suppress(trilith.LaunchError):
             return torch.equal(trilith.matmul(a, b, plan=middle), a @ b)
 
     assert is_right()
-    monkeypatch.setattr(emulator, "source_of", faulty_source)
+    emulator.plant(right, wrong)
     assert not all(is_right() for _ in range(8))

@@ -136,7 +136,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_caught(emulator, monkeypatch, use_algorithm, name):
+def test_a_planted_fault_is_caught(emulator, use_algorithm, name):
     algorithm, right, wrong = FAULTS[name]
     use_algorithm(algorithm)
     n, vectors = 150, 7
@@ -148,7 +148,6 @@ def test_a_planted_fault_is_caught(emulator, monkeypatch, use_algorithm, name):
             assert_solves("lower", factor, b)
 
     assert_solves("lower", factor, b)
-    assert emulator.launches[-1].kernel.source().count(right) == 1
-    monkeypatch.setattr(emulator, "source_of", lambda kernel: kernel.source().replace(right, wrong))
+    emulator.plant(right, wrong)
     with pytest.raises((AssertionError, trilith.LaunchError)):
         solve_often()

@@ -31,14 +31,10 @@ def is_right(a):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_caught(emulator, monkeypatch, name):
+def test_a_planted_fault_is_caught(emulator, name):
     kernel_name, right, wrong = FAULTS[name]
-
-    def faulty_source(kernel):
-        assert kernel.source().count(right) == 1 or kernel.entry == "clear"
-        return kernel.source().replace(right, wrong)
 
     a = damped_gram(n=ORDERS[kernel_name], damping=0.1).float()  # alone, so that its tasks run side by side
     assert is_right(a)
-    monkeypatch.setattr(emulator, "source_of", faulty_source)
+    emulator.plant(right, wrong)
     assert not all(is_right(a) for _ in range(8))

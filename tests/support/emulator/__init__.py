@@ -38,6 +38,7 @@ class Emulator(Launcher):
         super().__init__(acting_as)
         self.seed = seed
         self.launches = []
+        self._faults = []
 
     def runs_kernels_on(self, tensor):
         return tensor.device == torch.device("cpu")
@@ -63,8 +64,14 @@ class Emulator(Launcher):
         if failure := run(launch.blocks, launch.threads, launch.shared_bytes, self.seed, struct, len(fields)):
             raise trilith.LaunchError(failure.decode())
 
+    def plant(self, right, wrong):
+        """Changes a piece of the source from now on. Some kernel that has run must hold it just once."""
+        sources = {self.source_of(launch.kernel) for launch in self.launches if not isinstance(launch, TritonLaunch)}
+        assert any(source.count(right) == 1 for source in sources)
+        self._faults.append((right, wrong))
+
     def source_of(self, kernel):
-        return kernel.source()
+        return functools.reduce(lambda source, fault: source.replace(*fault), self._faults, kernel.source())
 
 
 def encode_tensor_map(tiles, base):
