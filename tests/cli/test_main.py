@@ -10,6 +10,7 @@ def test_the_help_has_each_command_s_summary_whole(command):
     summaries = run.output.partition("Commands:")[2].strip().splitlines()
     assert [line.split()[0] for line in summaries] == [
         "cholesky",
+        "solve",
         "check",
         "compile",
         "bench",

@@ -11,6 +11,7 @@ import torch
 A = np.array([[0.0, 2, 1], [1, 0, 4], [3, 1, 0]])
 X = np.array([[1.0, -2], [2, 0], [3, 5]])
 SKEW = np.array([[0.0, -3], [3, 0]])
+GROWING = np.c_[np.eye(70, 69) - np.tri(70, 69, -1), np.ones(70)]
 
 
 def solving(command, a, b, options=""):
@@ -43,6 +44,12 @@ SYSTEMS = {
     "one column for a batch of three": (np.stack([A[:1, 1:2]] * 3), np.ones(1), np.full((3, 1), 0.5)),
     "a vector for each matrix": (np.stack([A, A]), (A @ X).T, X.T),
     "equations in mixed units": (A * [[1e-100], [1], [1e100]], A @ X * [[1e-100], [1], [1e100]], X),
+    "near overflow": (np.eye(2), np.array([1e308, 1]), [1e308, 1]),
+    "two batches that cross": (
+        np.stack([A, 2 * A])[:, None],
+        np.stack([A @ X, -A @ X, 0 * X]),
+        np.multiply.outer([[1, -1, 0], [0.5, -0.5, 0]], X),
+    ),
     "a dense rectangle": (A, "array real general\n3 2\n7\n13\n5\n5\n18\n-6\n", X),
     "a sparse rectangle": (np.eye(3), "coordinate real general\n3 2 2\n3 1 4\n1 2 5\n", [[0.0, 5], [0, 0], [4, 0]]),
     "a triangle stays one": ("coordinate real general\n2 2 3\n1 1 1\n2 1 2\n2 2 1\n", np.ones(2), [1.0, -1]),
@@ -69,6 +76,8 @@ REFUSED = {
     "no digit left": (scipy.linalg.hilbert(8).astype("f4"), np.ones(8, "f4"), "working precision.*--dtype float64"),
     "overflow": (A * 1e-200, X * 1e200, "the solution is beyond the range of float64"),
     "underflow": (A * 1e200, X * 1e-200, "the solution is beyond the range of float64"),
+    "subnormal": (A.astype("f4"), np.array([1e-45, 0, 3e-45], "f4"), "beyond the range of float32"),
+    "growth": (GROWING, np.cos(np.arange(70)), "LU is unstable for the matrix"),
     "a column too many": (A, "coordinate real general\n3 1 1\n1 2 5\n", "line 3: .* from 1 to \\(3, 1\\)"),
     "a symmetric rectangle": (A, "array real symmetric\n3 1\n1\n2\n3\n", "one triangle of a square matrix"),
     "a skew diagonal": ("coordinate real skew-symmetric\n2 2 1\n1 1 3\n", SKEW, "line 3: .* on the diagonal"),
@@ -105,6 +114,13 @@ def test_both_in_one_file_and_a_vector_written_as_a_column(command):
     assert "choose with --b-key among 'a', 'b'" in command(line).remarks[0]
     assert "3, float32" in command(f"{line} --b-key b").output
     np.testing.assert_allclose(scipy.io.mmread("X.mtx"), X[:, :1], atol=1e-6)
+
+
+def test_a_matrix_that_a_batch_shares_is_not_copied_for_each_member(capped_command):
+    np.save("A.npy", 2 * np.eye(300))
+    np.save("B.npy", np.ones((2000, 300, 1)))
+    assert capped_command("solve A.npy B.npy -o X.npy --device cpu", 2**29).status == 0
+    assert (np.load("X.npy") == 0.5).all()
 
 
 def test_through_the_kernels(command, device):

@@ -16,7 +16,7 @@ from trilith._ops.gesv.system import Kind, System
 from trilith._torch.operation import launch
 
 _SHAPES = (67, 29, 31), (3, 403, 403), (2, 1203, 141), (1, 5003, 21), (1, 17003, 5)
-_REFINED_ORDER = 101
+_REFINED_ORDER = 531  # past what one thread block factors
 
 
 def _shuffled(batch: int, rows: int, columns: int, dtype: torch.dtype) -> Draw:

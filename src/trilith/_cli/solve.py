@@ -1,5 +1,7 @@
 """`trilith solve`."""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -58,21 +60,21 @@ def solve(
     b = files.read(b_file, Key("--b-key", b_key), admit_b)
     working = working_type(torch.promote_types(a.dtype, b.dtype), dtype)
     shape, a, b = _shape_of_solution(a, b.shape, b_file), a.to(target), b.to(target)
-    matrices, sides = _in_type(a, working, a_file), _in_type(b, working, b_file)
-    if _are_vectors(a, b.shape):
-        b, sides = b[..., None], sides[..., None]
-    # With as many dimensions as A, columns cannot be taken for vectors.
-    sides = sides[(None,) * (a.ndim - sides.ndim)]
+    _check_entries(a, working, a_file)
+    _check_entries(b, working, b_file)
+    b, unfolded = _folded(a, b[..., None] if _are_vectors(a, b.shape) else b)
+    matrices, sides = a.to(working), b.to(working)
 
     (x, info), seconds = timed(lambda: linalg.solve_ex(matrices, sides), target)
     if (at := first_index(info != 0)) is not None:
         problem = f"is singular: its pivot number {int(info[at])} is zero"
         raise CommandError(f"{a_file}: {name_matrix(at)} {problem}{hint_for(working)}")
     backward, estimated = _errors(a.double(), b.double(), x, matrices)
-    _refuse_meaningless(x, estimated, a_file)
-    files.write(output, "X", x.reshape(shape).contiguous().cpu())
+    _refuse_meaningless(x, b, backward, estimated, a_file)
+    solution = unfolded(x).reshape(shape).contiguous()
+    files.write(output, "X", solution.cpu())
     remark_if_no_gpu(device)
-    report(x.reshape(shape), seconds, backward=backward, estimated=estimated)
+    report(solution, seconds, backward=backward, estimated=estimated)
 
 
 def _are_vectors(a: Tensor, shape: tuple[int, ...]) -> bool:
@@ -89,11 +91,23 @@ def _shape_of_solution(a: Tensor, shape: tuple[int, ...], file: Path) -> tuple[i
     return (*batch, n) if are_vectors else (*batch, *columns[-2:])
 
 
-def _in_type(stored: Tensor, dtype: torch.dtype, file: Path) -> Tensor:
+def _check_entries(stored: Tensor, dtype: torch.dtype, file: Path) -> None:
     refuse_entries(~stored.isfinite(), stored, str(file), "is not finite")
-    converted = stored.to(dtype)
-    refuse_entries(converted.isinf(), stored, str(file), "is too large for float32")
-    return converted
+    refuse_entries(stored.to(dtype).isinf(), stored, str(file), "is too large for float32")
+
+
+def _folded(a: Tensor, b: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """B with A's own batch, and the way back. Members that share a matrix become further columns.
+
+    PyTorch's products and solves would copy the matrix for each.
+    """
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    own = (1,) * (len(batch) + 2 - a.ndim) + a.shape[:-2]
+    shared = [axis for axis, size in enumerate(own) if size == 1]
+    last = list(range(-len(shared), 0))
+    moved = b.expand(*batch, -1, -1).movedim(shared, last)
+    columns = math.prod(moved.shape[len(batch) - len(shared) + 1 :])
+    return moved.reshape(*a.shape[:-1], columns), lambda x: x.reshape(moved.shape).movedim(last, shared)
 
 
 def _errors(a: Tensor, b: Tensor, x: Tensor, matrices: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,12 +117,15 @@ def _errors(a: Tensor, b: Tensor, x: Tensor, matrices: Tensor) -> tuple[Tensor, 
     """
     if not x.numel():
         return x, x
-    residual, sizes = b - a @ x.double(), a.abs() @ x.double().abs() + b.abs()
+    unit = _largest(b)[..., None, :].clamp(min=torch.finfo(b.dtype).tiny)
+    unit /= 2 * unit.frexp().mantissa  # a power of two, which keeps the sums in range and rounds nothing
+    dtype, b, x = x.dtype, b / unit, x.double() / unit
+    residual, sizes = b - a @ x, a.abs() @ x.abs() + b.abs()
     factors, pivots, _ = linalg.lu_factor_ex(matrices)
     generator, moves = torch.Generator(x.device).manual_seed(0), []
     for _ in range(_PERTURBATIONS):
-        roundings = torch.empty_like(sizes).normal_(0, torch.finfo(x.dtype).eps, generator=generator)
-        moves.append(_largest(linalg.lu_solve(factors, pivots, (residual + roundings * sizes).to(x.dtype))))
+        roundings = torch.empty_like(sizes).normal_(0, torch.finfo(dtype).eps, generator=generator)
+        moves.append(_largest(linalg.lu_solve(factors, pivots, (residual + roundings * sizes).to(dtype))))
     is_zero = _largest(b) == 0
     estimated = torch.stack(moves).amax(0) / _largest(x)
     return (_largest(residual) / _largest(sizes)).masked_fill(is_zero, 0), estimated.masked_fill(is_zero, 0)
@@ -118,10 +135,14 @@ def _largest(columns: Tensor) -> Tensor:
     return columns.abs().amax(-2)
 
 
-def _refuse_meaningless(x: Tensor, estimated: Tensor, file: Path) -> None:
-    type_name = str(x.dtype).removeprefix("torch.")
-    if x.numel() and (at := first_index(~x.isfinite().all(-2) | (~estimated.isfinite() & (_largest(x) == 0)))):
-        raise CommandError(f"{file}: with {name_matrix(at[:-1])}, the solution is beyond the range of {type_name}")
-    if (at := first_index(~(estimated < _NO_DIGIT_IS_RIGHT))) is not None:
-        problem = "is singular to working precision: no digit of the solution can be trusted"
-        raise CommandError(f"{file}: {name_matrix(at[:-1])} {problem}{hint_for(x.dtype)}")
+def _refuse_meaningless(x: Tensor, b: Tensor, backward: Tensor, estimated: Tensor, file: Path) -> None:
+    if (at := first_index(~(estimated < _NO_DIGIT_IS_RIGHT))) is None:
+        return
+    info, which = torch.finfo(x.dtype), name_matrix(at[:-1])
+    if not info.tiny <= _largest(x)[at] <= info.max or _largest(b)[at] < info.tiny:
+        problem = f"with {which}, the solution is beyond the range of {info.dtype}"
+    elif backward[at] > math.sqrt(info.eps):
+        problem = f"LU is unstable for {which}: the backward error is {backward[at]:.1e}"
+    else:
+        problem = f"{which} is singular to working precision{hint_for(x.dtype)}"
+    raise CommandError(f"{file}: {problem}")

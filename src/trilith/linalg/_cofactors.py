@@ -11,9 +11,10 @@ from trilith._torch.autograd import Derivatives
 from trilith._torch.library import on_own_shards
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._lu import LASWP, constant_lu
-from trilith.linalg._solves import SOLVE_TRIANGULAR, TRIANGULAR_INVERSE
+from trilith.linalg._solves import SOLVE_TRIANGULAR
 
 _ENTRIES_AT_ONCE = 1 << 22
+_LEAST_EXPONENT = -960  # it leaves all digits above underflow
 
 
 def _cofactors(a: Tensor, factors: Tensor, pivots: Tensor) -> Tensor:
@@ -34,17 +35,21 @@ def _signed_adjugate(factors: Tensor, pivots: Tensor) -> Tensor:
     diagonal, positions = factors.diagonal(dim1=-2, dim2=-1), torch.arange(factors.shape[-1], device=factors.device)
     is_zero = diagonal == 0
     divisors = diagonal.masked_fill(is_zero, 1)
-    inverse: Tensor = TRIANGULAR_INVERSE(factors / divisors[..., None], True, True)
-
     latest_zero = positions.where(is_zero, -1).cummax(-1).values
+    own_mantissas, own_exponents = divisors.frexp()
+    # Small weights come before the solve, since W alone may overflow.
+    early = signed_product(divisors, pivots[..., 0])[1][..., None] - own_exponents
+    early = early.clamp(_LEAST_EXPONENT, 0).where(latest_zero[..., -1:] < 0, 0)
+    sides = ldexp(torch.ones_like(divisors), early).diag_embed()
+    inverse: Tensor = SOLVE_TRIANGULAR(factors / divisors[..., None], sides, True, True, True)
+
     zero_before = torch.nn.functional.pad(latest_zero[..., :-1], (1, 0), value=-1)
     links = inverse.gather(-2, zero_before.clamp(min=0)[..., None, :])[..., 0, :]
     first, last = is_zero.byte().argmax(-1)[..., None, None], latest_zero[..., -1:, None]
     rank_one = inverse.take_along_dim(first, -1) * inverse.take_along_dim(last.clamp(min=0), -2)
 
     mantissa, exponent = signed_product(links.where(is_zero & (zero_before >= 0), divisors), pivots[..., 0])
-    own_mantissas, own_exponents = divisors.frexp()
-    weights = ldexp(mantissa[..., None] / own_mantissas, exponent[..., None] - own_exponents)
+    weights = ldexp(mantissa[..., None] / own_mantissas, exponent[..., None] - own_exponents - early)
     return inverse.where(last < 0, rank_one).mul_(weights[..., None, :])
 
 
@@ -57,19 +62,33 @@ def _change_of_cofactors(change: Tensor, a: Tensor) -> Tensor:
     for columns in positions.split(max(1, _ENTRIES_AT_ONCE // max(1, a.numel()))):
         is_replaced = positions == columns[:, None, None]
         replaced = change[..., None, :, :].where(is_replaced, a[..., None, :, :])
-        total = total + COFACTORS(replaced, *constant_lu(replaced)[:2]).masked_fill(is_replaced, 0).sum(-3)
+        total = total + _FACTORING_COFACTORS(replaced).masked_fill(is_replaced, 0).sum(-3)
     return total
 
 
+def _results(a: Tensor, **_: Tensor) -> dict[str, Result]:
+    return {"out": Result(a.shape, a.dtype)}
+
+
+_DERIVATIVES = Derivatives(
+    lambda _cofactors, a, *_factored: (a,),
+    lambda _wanted, gradient, a: (on_own_shards(_change_of_cofactors, gradient, a),),
+    lambda tangents, a: on_own_shards(_change_of_cofactors, tangents[0], a),
+)
 COFACTORS: Operation = Operation(
     name="cofactors",
     schema="(Tensor a, Tensor factors, Tensor pivots) -> Tensor",
-    results=lambda a, factors, pivots: {"out": Result(factors.shape, factors.dtype)},
+    results=_results,
     reference=_cofactors,
     build=None,
-    derivatives=Derivatives(
-        lambda _cofactors, a, *_factored: (a,),
-        lambda _wanted, gradient, a: (on_own_shards(_change_of_cofactors, gradient, a),),
-        lambda tangents, a: on_own_shards(_change_of_cofactors, tangents[0], a),
-    ),
+    derivatives=_DERIVATIVES,
+)
+# It factors below autograd: `autograd.functional` vectorises with tensors that cannot be detached.
+_FACTORING_COFACTORS: Operation = Operation(
+    name="factoring_cofactors",
+    schema="(Tensor a) -> Tensor",
+    results=_results,
+    reference=lambda a: _cofactors(a, *constant_lu(a)[:2]),
+    build=None,
+    derivatives=_DERIVATIVES,
 )

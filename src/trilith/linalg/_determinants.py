@@ -29,7 +29,7 @@ class SignedLogarithm(NamedTuple):
 def det(A: Array, *, out: Array | None = None) -> Tensor:
     """Return the determinants of square matrices, as `torch.linalg.det` does.
 
-    Only a result that is itself out of range overflows or underflows. Derivatives are right at singular matrices too.
+    The pivots' product cannot overflow or underflow on the way. Derivatives are right at singular matrices too.
 
     Args:
         A: float32 or float64, of shape (..., n, n).

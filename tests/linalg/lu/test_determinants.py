@@ -60,8 +60,9 @@ def test_nan_reaches_every_result(any_device):
     assert torch.stack([trilith.det(a), *trilith.slogdet(a)]).isnan().all()
 
 
-def test_a_batch_that_is_partly_expanded(any_device):
-    a = torch.randn(2, 1, 3, 4, 4, dtype=torch.float64, device=any_device).expand(-1, 2, -1, -1, -1)
+@pytest.mark.parametrize("n", [0, 4])
+def test_a_batch_that_is_partly_expanded(any_device, n):
+    a = torch.randn(2, 1, 3, n, n, dtype=torch.float64, device=any_device).expand(-1, 2, -1, -1, -1)
     assert_close(trilith.det(a), torch.linalg.det(a))
 
 
@@ -102,6 +103,14 @@ def test_a_gradient_is_right_where_the_determinant_or_the_inverse_is_out_of_rang
     assert_close(grad(trilith.det)(a.to(quick_device)).cpu(), exact.float(), rtol=1e-3, atol=0)
 
 
+@pytest.mark.parametrize(("n", "diagonal"), [(22, 1e-16), (160, 0.01), (400, 0.1)])
+def test_a_gradient_is_right_where_the_inverse_overflows_float64(quick_device, n, diagonal):
+    a = torch.ones(n - 1).diag(1) + diagonal * torch.eye(n, dtype=torch.float64)
+    gaps = torch.arange(n)[:, None] - torch.arange(n)
+    exact = ((-1.0) ** gaps * diagonal ** (n - 1 - gaps.double())).tril()
+    assert_close(grad(trilith.det)(a.to(quick_device)).cpu(), exact, rtol=1e-12, atol=1e-300)
+
+
 def test_equal_columns_whose_pivots_shrink_until_they_underflow(quick_device, dtype):
     a = torch.rand(40, 1, dtype=dtype, device=quick_device).expand(40, 40)
     assert grad(trilith.det)(a).abs().max() < 1e-30
@@ -111,8 +120,8 @@ def test_equal_columns_whose_pivots_shrink_until_they_underflow(quick_device, dt
 def test_derivatives_of_two_orders(monkeypatch, name):
     monkeypatch.setattr(_cofactors, "_ENTRIES_AT_ONCE", 40)
     a = torch.randn(2, 3, 3, dtype=torch.float64, requires_grad=True)
-    assert gradcheck(getattr(trilith, name), a, check_forward_ad=True)
-    assert gradgradcheck(getattr(trilith, name), a, check_fwd_over_rev=True)
+    assert gradcheck(getattr(trilith, name), a, check_forward_ad=True, check_batched_grad=True)
+    assert gradgradcheck(getattr(trilith, name), a, check_fwd_over_rev=True, check_batched_grad=True)
 
 
 def test_the_compiler_s_gradients(quick_device):

@@ -94,7 +94,8 @@ def test_the_error_is_no_larger_than_a_direct_solve_s(device, kind):
         (each - exact).norm(dim=(1, 2)) / exact.norm(dim=(1, 2)) for each in (x, torch.linalg.solve(a, a @ exact))
     )
     assert not any(fell_back)
-    assert (ours <= 4 * theirs + 1e-13).all()
+    assert (ours / (2 * theirs + 1e-13)).log().mean() <= 0
+    assert (ours <= EPS * torch.linalg.cond(a) + 1e-13).all()
 
 
 @pytest.mark.parametrize("side", ["zero", "consistent"])
@@ -106,11 +107,18 @@ def test_an_indefinite_matrix_is_reported_although_float32_can_factor_it(device,
     assert both_ways("positive definite", a, b, device)[1] == N
 
 
-def test_a_singular_matrix_is_reported_although_float32_can_factor_it(device):
+@pytest.mark.parametrize("kind", ["general", "transposed"])
+@pytest.mark.parametrize(("of_rows", "of_column"), [(1, 1), (2**60, 1), (1, 2**-60)])
+def test_a_singular_matrix_is_reported_in_any_units_although_float32_can_factor_it(device, kind, of_rows, of_column):
     a, right, below = torch.eye(N, dtype=torch.float64), 1 + 2**-10 + 15 * 2**-26, 0.75 + 15 * 2**-25
-    a[-2:, -2:] = torch.tensor([[1, right], [below, right * below]], dtype=torch.float64)
-    assert trilith.lu_factor_ex(a.float().to(device)).info == 0
-    assert both_ways("general", a, torch.eye(N, 2, dtype=torch.float64), device)[1] == N
+    a[-2, [0, -2, -1]] = torch.tensor([1, 1, right], dtype=torch.float64)
+    a[-1] = below * a[-2]
+    a[-2:] *= of_rows
+    a[0, 0] = of_column
+    a = a.T if kind == "transposed" else a  # so that the same matrix is factored
+    b = a[:, 1:3]
+    assert SOLVES[kind](a.float().to(device), b.float().to(device))[1] == 0
+    assert both_ways(kind, a, b, device)[1] > 0
 
 
 @pytest.mark.parametrize(("n", "columns"), [(33, 1), (161, 7)])

@@ -3,7 +3,7 @@
 // The caller's alone could converge although the matrix is singular or indefinite, and that would go unreported.
 #include "_kernels/view.cuh"
 
-constexpr int kVectors = VECTORS;
+constexpr int kVectors = VECTORS, kProbe = kVectors - 1;
 
 enum Status : int { kRefining, kAccepted, kGivenUp };
 
@@ -17,17 +17,22 @@ struct Progress {
 static_assert(sizeof(Progress) == PROGRESS_BYTES);
 
 struct Refinement {
-  FIELDS_OF(Refinement, a, mirror, b, out, info, demoted, demoted_info, x, residual, rounded, progress,
-            status, goes_on, falls_back, step);
+  FIELDS_OF(Refinement, a, mirror, b, out, info, demoted, demoted_info, probe, x, residual, rounded,
+            progress, status, goes_on, falls_back, step);
 
   // Where a vector starts in x, residual and rounded.
   Index start_of(Index matrix, int vector) const { return (matrix * kVectors + vector) * a.rows; }
 
-  // The probe is pseudo-random, and for a symmetric matrix in each row's own units.
+  double& probe_at(Index matrix, int row) const { return probe[matrix * a.rows + row]; }
+
   double side(Index matrix, int row, int vector) const {
-    if (vector < kVectors - 1) return *b.view(matrix).address(row, vector);
-    unsigned bits = (row + 1) * 2654435761u;
-    bits = (bits ^ bits >> 15) * 2246822519u;
-    return int(bits ^ bits >> 13) * 0x1p-31 * (mirror.is_empty() ? 1 : sqrt(*a.view(matrix).address(row, row)));
+    return vector == kProbe ? probe_at(matrix, row) : *b.view(matrix).address(row, vector);
   }
 };
+
+// Between -1 and 1.
+inline double pseudo_random(int row) {
+  unsigned bits = (row + 1) * 2654435761u;
+  bits = (bits ^ bits >> 15) * 2246822519u;
+  return int(bits ^ bits >> 13) * 0x1p-31;
+}

@@ -36,6 +36,7 @@ class Refinement(NamedTuple):
     info: Annotated[Pointer, "int*"]
     demoted: Annotated[Pointer, "float*"]
     demoted_info: Annotated[Pointer, "const int*"]
+    probe: Annotated[Pointer, "double*"]  # its right-hand side
     x: Annotated[Pointer, "double*"]
     residual: Annotated[Pointer, "double*"]
     rounded: Annotated[Pointer, "float*"]
@@ -76,6 +77,7 @@ def build(device: DeviceInfo, system: System) -> Program | None:
         info=info.data,
         demoted=factors.matrices.data,
         demoted_info=demoted_info.data,
+        probe=in_float32.take(torch.float64, batch.size * n),
         x=lasting.take(torch.float64, entries),
         residual=in_float32.take(torch.float64, entries),
         rounded=rounded.data,

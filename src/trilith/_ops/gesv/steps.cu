@@ -49,8 +49,9 @@ inline void end_as(Status status, const Refinement& problem) {
 
 extern "C" __global__ void __launch_bounds__(kThreads) start_refining(const __grid_constant__ Refinement problem) {
   pdl_wait();
-  for (int v = 0; v < kVectors; ++v) {
-    for (int row = threadIdx.x; row < problem.a.rows; row += kThreads) {
+  for (int row = threadIdx.x; row < problem.a.rows; row += kThreads) {
+    problem.probe_at(blockIdx.x, row) = pseudo_random(row);
+    for (int v = 0; v < kVectors; ++v) {
       const Index at = problem.start_of(blockIdx.x, v) + row;
       problem.x[at] = problem.rounded[at] = 0, problem.residual[at] = problem.side(blockIdx.x, row, v);
     }
@@ -100,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) deliver_refined(const __g
   pdl_wait();
   if (problem.status[blockIdx.x] != kAccepted) return;
   const View out = problem.out.view(blockIdx.x);
-  for (int v = 0; v < kVectors - 1; ++v)
+  for (int v = 0; v < kProbe; ++v)
     for (int row = threadIdx.x; row < out.rows; row += kThreads)
       *out.address(row, v) = problem.x[problem.start_of(blockIdx.x, v) + row];
   if (threadIdx.x == 0) problem.info[blockIdx.x] = 0;

@@ -50,8 +50,9 @@ def build(
 
 
 def restage(diagonal: Tensor, pivots: Tensor, **results: Tensor) -> None:
-    """From copies."""
-    launch(build, **results, diagonal=diagonal.contiguous(), pivots=pivots.contiguous())
+    """From copies. `contiguous` would leave an empty tensor's strides as they are."""
+    diagonal, pivots = (x.clone(memory_format=torch.contiguous_format) for x in (diagonal, pivots))
+    launch(build, **results, diagonal=diagonal, pivots=pivots)
 
 
 def reference(diagonal: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
+import torch
 from torch import Tensor
 
 from trilith._jit.arguments import Pointer
@@ -62,5 +63,5 @@ def build(device: DeviceInfo, out: Operand, B: Operand, pivots: Operand, is_reve
 
 def restage(out: Tensor, B: Tensor, pivots: Tensor, is_reversed: bool) -> None:
     """With pivots of their own for each member. `out` is new, and so evenly spaced."""
-    each = pivots.expand(*out.shape[:-2], -1, -1).contiguous()
+    each = pivots.expand(*out.shape[:-2], -1, -1).clone(memory_format=torch.contiguous_format)
     launch(build, out=out, B=B, pivots=each, is_reversed=is_reversed)
