@@ -33,10 +33,10 @@ def is_one_program(entry, has_out):
     """The others wait for the GPU, copy, take lists, or end in PyTorch's own operators."""
     return not (
         entry.waits
-        or entry.name.startswith(("gemm_batched", "inverse_", "logdet", "gaussian", "quantize"))
+        or entry.name.startswith(("gemm_batched", "inverse_", "logdet", "gaussian", "quantize", "det", "slogdet"))
         or entry.function is trilith.lu
         or (has_out and entry.function in (nn.add_, nn.add_positions_, nn.euler_step_))
-        or (has_out and entry.name in ("solve_ex", "inv_ex", "lu_solve", "det", "slogdet"))
+        or (has_out and entry.name in ("solve_ex", "inv_ex", "lu_solve"))
     )
 
 

@@ -10,24 +10,25 @@ from trilith._ops.getrf.determinant import ldexp, signed_product
 from trilith._torch.autograd import Derivatives
 from trilith._torch.library import on_own_shards
 from trilith._torch.operation import Operation, Result
-from trilith.linalg._lu import LASWP, constant_lu
+from trilith.linalg._lifted_lu import lifted_lu
+from trilith.linalg._lu import LASWP
 from trilith.linalg._solves import SOLVE_TRIANGULAR
 
 _ENTRIES_AT_ONCE = 1 << 22
 _LEAST_EXPONENT = -960  # it leaves all digits above underflow
 
 
-def _cofactors(a: Tensor, factors: Tensor, pivots: Tensor) -> Tensor:
-    """det(P) P L^-T adj(U)^T. It works in float64, since U's rows are divided by pivots that may be mere rounding."""
+def _cofactors(a: Tensor, factors: Tensor, pivots: Tensor, scales: Tensor) -> Tensor:
+    """With S A = P L U, det(P / S) S P L^-T adj(U)^T. In float64, since it divides by pivots that may be rounding."""
     if not factors.numel():
         return factors.new_empty(factors.shape)
     wide = factors.double()
-    permuted = SOLVE_TRIANGULAR(wide.mT, _signed_adjugate(wide, pivots).mT, True, True, True)
-    return factors.new_empty(factors.shape).copy_(LASWP(permuted, pivots, True))
+    permuted = SOLVE_TRIANGULAR(wide.mT, _signed_adjugate(wide, pivots, scales).mT, True, True, True)
+    return factors.new_empty(factors.shape).copy_(LASWP(permuted, pivots, True).mul_(scales))
 
 
-def _signed_adjugate(factors: Tensor, pivots: Tensor) -> Tensor:
-    """det(P) adj(U).
+def _signed_adjugate(factors: Tensor, pivots: Tensor, scales: Tensor) -> Tensor:
+    """det(P / S) adj(U).
 
     With U = D V and a unit diagonal in V, adj(U) is W det(D) D^-1, where W = V^-1. Zero pivots count as 1 in D, and
     leave rank one: W's column at the first, times its row at the last, times its entries from each to the next.
@@ -38,7 +39,7 @@ def _signed_adjugate(factors: Tensor, pivots: Tensor) -> Tensor:
     latest_zero = positions.where(is_zero, -1).cummax(-1).values
     own_mantissas, own_exponents = divisors.frexp()
     # Small weights come before the solve, since W alone may overflow.
-    early = signed_product(divisors, pivots[..., 0])[1][..., None] - own_exponents
+    early = signed_product(divisors, pivots, scales)[1][..., None] - own_exponents
     early = early.clamp(_LEAST_EXPONENT, 0).where(latest_zero[..., -1:] < 0, 0)
     sides = ldexp(torch.ones_like(divisors), early).diag_embed()
     inverse: Tensor = SOLVE_TRIANGULAR(factors / divisors[..., None], sides, True, True, True)
@@ -48,7 +49,7 @@ def _signed_adjugate(factors: Tensor, pivots: Tensor) -> Tensor:
     first, last = is_zero.byte().argmax(-1)[..., None, None], latest_zero[..., -1:, None]
     rank_one = inverse.take_along_dim(first, -1) * inverse.take_along_dim(last.clamp(min=0), -2)
 
-    mantissa, exponent = signed_product(links.where(is_zero & (zero_before >= 0), divisors), pivots[..., 0])
+    mantissa, exponent = signed_product(links.where(is_zero & (zero_before >= 0), divisors), pivots, scales)
     weights = ldexp(mantissa[..., None] / own_mantissas, exponent[..., None] - own_exponents - early)
     return inverse.where(last < 0, rank_one).mul_(weights[..., None, :])
 
@@ -77,7 +78,7 @@ _DERIVATIVES = Derivatives(
 )
 COFACTORS: Operation = Operation(
     name="cofactors",
-    schema="(Tensor a, Tensor factors, Tensor pivots) -> Tensor",
+    schema="(Tensor a, Tensor factors, Tensor pivots, Tensor scales) -> Tensor",
     results=_results,
     reference=_cofactors,
     build=None,
@@ -88,7 +89,7 @@ _FACTORING_COFACTORS: Operation = Operation(
     name="factoring_cofactors",
     schema="(Tensor a) -> Tensor",
     results=_results,
-    reference=lambda a: _cofactors(a, *constant_lu(a)[:2]),
+    reference=lambda a: _cofactors(a, *lifted_lu(a)),
     build=None,
     derivatives=_DERIVATIVES,
 )

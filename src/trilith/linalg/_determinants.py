@@ -1,4 +1,4 @@
-"""`det` and `slogdet`. Their operations take a matrix and its LU factors, and derivatives go to the matrix."""
+"""`det` and `slogdet`. Their operations take a matrix and its `lifted_lu`, and derivatives go to the matrix."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from trilith._torch.call_cache import writes
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._cofactors import COFACTORS
 from trilith.linalg._general import inverted_by
-from trilith.linalg._lu import constant_lu
+from trilith.linalg._lifted_lu import lifted_lu
 from trilith.linalg._outputs import checked_outputs, delivered
 
 
@@ -37,7 +37,7 @@ def det(A: Array, *, out: Array | None = None) -> Tensor:
     """
     a = as_square("A", A)
     outputs = checked_outputs(out, _one_for_each_matrix(a, "out"), A=a)
-    return delivered(outputs, _DET(a, *constant_lu(a)[:2]))[0]
+    return delivered(outputs, _DET(a, *lifted_lu(a)))[0]
 
 
 @writes("out")
@@ -50,16 +50,20 @@ def slogdet(A: Array, *, out: tuple[Array, Array] | None = None) -> SignedLogari
     """
     a = as_square("A", A)
     outputs = checked_outputs(out, _one_for_each_matrix(a, *SignedLogarithm._fields), A=a)
-    return SignedLogarithm(*delivered(outputs, *_SLOGDET(a, *constant_lu(a)[:2])))
+    return SignedLogarithm(*delivered(outputs, *_SLOGDET(a, *lifted_lu(a))))
 
 
 def _one_for_each_matrix(a: Tensor, *names: str) -> dict[str, Result]:
     return dict.fromkeys(names, Result(a.shape[:-2], a.dtype))
 
 
-def _from_factors(factors: Tensor, pivots: Tensor) -> Sequence[Tensor]:
-    results: Sequence[Tensor] = _FROM_DIAGONAL.compute(factors.diagonal(dim1=-2, dim2=-1)[..., None], pivots)
+def _from_factors(factors: Tensor, *columns: Tensor) -> Sequence[Tensor]:
+    results: Sequence[Tensor] = _FROM_DIAGONAL.compute(factors.diagonal(dim1=-2, dim2=-1)[..., None], *columns)
     return results
+
+
+def _transposed_inverse(a: Tensor, factors: Tensor, pivots: Tensor, scales: Tensor) -> Tensor:
+    return inverted_by(scales * a, factors, pivots).mT * scales
 
 
 def _det_gradient(_: Wanted, gradient: Tensor, *factored: Tensor) -> Changes:
@@ -75,35 +79,35 @@ def _slogdet_gradient(_: Wanted, _of_sign: Tensor | None, gradient: Tensor | Non
     """G A^-T. The sign is constant wherever it has a derivative."""
     if gradient is None:
         return (torch.zeros_like(factored[0]),)
-    return (inverted_by(*factored).mT * gradient[..., None, None],)
+    return (_transposed_inverse(*factored) * gradient[..., None, None],)
 
 
 def _slogdet_tangents(tangents: Sequence[Tensor], *factored: Tensor) -> tuple[Tensor, Tensor]:
-    change = (inverted_by(*factored).mT * tangents[0]).sum((-2, -1))
+    change = (_transposed_inverse(*factored) * tangents[0]).sum((-2, -1))
     return torch.zeros_like(change), change
 
 
 _FROM_DIAGONAL = Operation(
     name="determinants_from_diagonal",
-    schema="(Tensor diagonal, Tensor pivots) -> (Tensor det, Tensor sign, Tensor logabsdet)",
-    results=lambda diagonal, pivots: _one_for_each_matrix(diagonal, "det", *SignedLogarithm._fields),
+    schema="(Tensor diagonal, Tensor pivots, Tensor scales) -> (Tensor det, Tensor sign, Tensor logabsdet)",
+    results=lambda diagonal, **_: _one_for_each_matrix(diagonal, "det", *SignedLogarithm._fields),
     reference=determinant.reference,
     build=determinant.build,
     restage=determinant.restage,
 )
 _DET: Operation = Operation(
     name="det",
-    schema="(Tensor a, Tensor factors, Tensor pivots) -> Tensor",
-    results=lambda a, factors, pivots: _one_for_each_matrix(factors, "out"),
-    reference=lambda a, factors, pivots: _from_factors(factors, pivots)[0],
+    schema="(Tensor a, Tensor factors, Tensor pivots, Tensor scales) -> Tensor",
+    results=lambda factors, **_: _one_for_each_matrix(factors, "out"),
+    reference=lambda a, factors, pivots, scales: _from_factors(factors, pivots, scales)[0],
     build=None,
     derivatives=Derivatives(lambda _, *factored: factored, _det_gradient, _det_tangent),
 )
 _SLOGDET: Operation = Operation(
     name="slogdet",
-    schema="(Tensor a, Tensor factors, Tensor pivots) -> (Tensor sign, Tensor logabsdet)",
-    results=lambda a, factors, pivots: _one_for_each_matrix(factors, *SignedLogarithm._fields),
-    reference=lambda a, factors, pivots: _from_factors(factors, pivots)[1:],
+    schema="(Tensor a, Tensor factors, Tensor pivots, Tensor scales) -> (Tensor sign, Tensor logabsdet)",
+    results=lambda factors, **_: _one_for_each_matrix(factors, *SignedLogarithm._fields),
+    reference=lambda a, factors, pivots, scales: _from_factors(factors, pivots, scales)[1:],
     build=None,
     derivatives=Derivatives(lambda _, *factored: factored, _slogdet_gradient, _slogdet_tangents),
 )

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
-from torch.func import grad, hessian, jacrev
+from torch.func import grad, grad_and_value, hessian, jacrev
 from torch.testing import assert_close
 
 import trilith
@@ -49,6 +49,24 @@ def test_no_partial_product_overflows_or_underflows(any_device, dtype, half):
     assert sign.tolist() == [1, -1, 1, 1, 1, 0]
     expected = [0, 0, math.log(info.max), math.log(least), 2 * half * math.log(large), -math.inf]
     assert logarithm.tolist() == pytest.approx(expected, rel=2 * info.eps, abs=0)
+
+
+@pytest.mark.parametrize("n", [2, 4, 40])
+@pytest.mark.parametrize("axis", [0, 1], ids=["rows", "columns"])
+def test_units_that_are_further_apart_than_a_multiplier_can_be(any_device, dtype, n, axis):
+    plain = (torch.rand(n, n, dtype=dtype) + 1) / n + torch.eye(n)
+    units = torch.ones(n, dtype=dtype)
+    units[0], units[-1] = torch.finfo(dtype).tiny * 2**20, 2**-20 / torch.finfo(dtype).tiny
+    units = units.unsqueeze(1 - axis)
+    limit = (32 + n * n) * torch.finfo(dtype).eps  # the largest row is the first pivot's, which makes growth of about n
+    for ours, theirs in ((trilith.det, torch.det), (lambda a: trilith.slogdet(a).logabsdet, torch.logdet)):
+        gradient, value = grad_and_value(ours)((plain * units).to(any_device))
+        expected = grad_and_value(theirs)(plain)
+        assert_close(value.cpu(), expected[1], rtol=limit, atol=limit)
+        if (ours, dtype, axis) == (trilith.det, torch.float64, 1):  # a pivot is under 1e-308 of its row
+            assert not gradient.isfinite().all()
+        else:
+            assert_close(gradient.cpu() * units, expected[0], rtol=limit, atol=limit)
 
 
 def test_more_mantissas_than_one_product_holds():

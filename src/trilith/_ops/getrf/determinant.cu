@@ -1,10 +1,11 @@
-// Determinants from LU's diagonal and pivots. LANES neighbouring threads take a matrix.
+// Determinants from LU's diagonal and pivots, and the powers of two by which the rows were scaled before. LANES
+// neighbouring threads take a matrix.
 #include "_kernels/view.cuh"
 
 constexpr int kLanes = LANES;
 
 struct Determinants {
-  FIELDS_OF(Determinants, diagonal, pivots, pivots_batch_stride, pivots_row_stride, det, sign, logabsdet, batch);
+  FIELDS_OF(Determinants, diagonal, scales, pivots, pivots_batch_stride, pivots_row_stride, det, sign, logabsdet, batch);
 };
 
 // A product whose exponent is kept apart, so that it cannot overflow or underflow on the way.
@@ -34,12 +35,13 @@ extern "C" __global__ void lu_determinant(const __grid_constant__ Determinants p
   pdl_wait();
   if (matrix >= problem.batch) return;
 
-  const View diagonal = problem.diagonal.view(matrix);
+  const View diagonal = problem.diagonal.view(matrix), scales = problem.scales.view(matrix);
   const int* pivots = problem.pivots + matrix * problem.pivots_batch_stride;
   Scaled product;
   for (int row = own; row < diagonal.rows; row += kLanes) {
     const double entry = *diagonal.address(row, 0);
     product.multiply(pivots[row * problem.pivots_row_stride] == row + 1 ? entry : -entry);
+    product.multiply(1 / *scales.address(row, 0));
   }
   UNROLLED for (int distance = kLanes / 2; distance; distance /= 2) {
     product.exponent += from_lane(own ^ distance, product.exponent);

@@ -1,4 +1,4 @@
-"""Determinants from LU's diagonal and pivots, which are both columns: the program, and the same in plain PyTorch."""
+"""Determinants from LU's diagonal, pivots and row scales, all columns: the program, and the same in plain PyTorch."""
 
 import math
 from typing import Annotated, NamedTuple
@@ -25,6 +25,7 @@ class Determinants(NamedTuple):
     """The argument of determinant.cu. The results are contiguous."""
 
     diagonal: Views
+    scales: Views
     pivots: Annotated[Pointer, "const int*"]
     pivots_batch_stride: int
     pivots_row_stride: int
@@ -35,38 +36,47 @@ class Determinants(NamedTuple):
 
 
 def build(
-    device: DeviceInfo, det: Operand, sign: Operand, logabsdet: Operand, diagonal: Operand, pivots: Operand
+    device: DeviceInfo,
+    det: Operand,
+    sign: Operand,
+    logabsdet: Operand,
+    diagonal: Operand,
+    pivots: Operand,
+    scales: Operand,
 ) -> Program | None:
     """For an evenly spaced batch."""
-    operands, n = Operands(diagonal, pivots=pivots), diagonal.shape[-2]
+    operands, n = Operands(diagonal, pivots=pivots, scales=scales), diagonal.shape[-2]
     if (batch := operands.as_one(operands.batch)) is None:
         return None
     lanes = WARP if n > WARP else 1
     kernel = kernel_of("_ops/getrf/determinant.cu", "lu_determinant", Determinants, det.dtype, device, LANES=lanes)
-    entries = Views.of(diagonal, batch.strides["out"])
+    entries, divisors = Views.of(diagonal, batch.strides["out"]), Views.of(scales, batch.strides["scales"])
     swaps = pivots.data, batch.strides["pivots"], pivots.stride(-2)
-    problem = Determinants(entries, *swaps, det.data, sign.data, logabsdet.data, batch.size)
+    problem = Determinants(entries, divisors, *swaps, det.data, sign.data, logabsdet.data, batch.size)
     return Program(Launch(kernel, divide_up(batch.size * lanes, _THREADS), _THREADS, 0).given(problem))
 
 
-def restage(diagonal: Tensor, pivots: Tensor, **results: Tensor) -> None:
+def restage(**operands: Tensor) -> None:
     """From copies. `contiguous` would leave an empty tensor's strides as they are."""
-    diagonal, pivots = (x.clone(memory_format=torch.contiguous_format) for x in (diagonal, pivots))
-    launch(build, **results, diagonal=diagonal, pivots=pivots)
+    even = {
+        name: operands[name].clone(memory_format=torch.contiguous_format) for name in ("diagonal", "pivots", "scales")
+    }
+    launch(build, **operands | even)
 
 
-def reference(diagonal: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def reference(diagonal: Tensor, pivots: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The determinant, its sign, and the logarithm of its magnitude."""
-    mantissa, exponent = signed_product(diagonal[..., 0].double(), pivots[..., 0])
+    mantissa, exponent = signed_product(diagonal[..., 0].double(), pivots, scales)
     is_doubled = (mantissa.abs() < 0.75).double()
     logarithm = (mantissa.abs() * (1 + is_doubled)).log() + (exponent - is_doubled) * math.log(2)
     return ldexp(mantissa, exponent), mantissa.sign().where(~mantissa.isnan(), mantissa), logarithm
 
 
-def signed_product(entries: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor]:
-    """The mantissa and exponent of the product along the last axis, with a change of sign for each swap."""
-    stays = pivots == torch.arange(1, pivots.shape[-1] + 1, device=pivots.device)
+def signed_product(entries: Tensor, pivots: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The mantissa and exponent of the product along the last axis, over the scales. Each swap changes its sign."""
+    stays = pivots[..., 0] == torch.arange(1, pivots.shape[-2] + 1, device=pivots.device)
     mantissas, exponents = entries.where(stays, -entries).frexp()
+    exponents = exponents - (scales[..., 0].frexp().exponent - 1)
     mantissa, exponent = entries.new_ones(entries.shape[:-1]), exponents.sum(-1)
     for part in mantissas.split(_MANTISSAS_AT_ONCE, -1):
         mantissa, of_part = (mantissa * part.prod(-1)).frexp()
