@@ -8,6 +8,10 @@ from trilith._bench.matrices import rbf, sorted_rbf, with_spectrum
 ORDERS = {"in_warp": 13, "in_block": 70, "tile_graph": 310}
 
 
+def normal(*shape, device="cpu"):
+    return torch.randn(shape, dtype=torch.float64, device=device)
+
+
 def damped_gram(*batch, n, rank=None, damping=0.01):
     x = torch.randn(*batch, n, rank or n, dtype=torch.float64)
     gram = mirrored(x @ x.mT)  # on some processors the product is not exactly symmetric

@@ -28,6 +28,7 @@ from trilith._cli.matrices import (
     working_type,
 )
 from trilith._tensor.layouts import broadcast_batch
+from trilith.linalg._general import is_taken_for_vectors
 
 _CHECKED_BYTES = 8  # errors are measured in float64
 _PERTURBATIONS = 4
@@ -62,7 +63,7 @@ def solve(
     shape, a, b = _shape_of_solution(a, b.shape, b_file), a.to(target), b.to(target)
     _check_entries(a, working, a_file)
     _check_entries(b, working, b_file)
-    b, unfolded = _folded(a, b[..., None] if _are_vectors(a, b.shape) else b)
+    b, unfolded = _folded(a, b[..., None] if is_taken_for_vectors(b.shape, a) else b)
     matrices, sides = a.to(working), b.to(working)
 
     (x, info), seconds = timed(lambda: linalg.solve_ex(matrices, sides), target)
@@ -77,12 +78,8 @@ def solve(
     report(solution, seconds, backward=backward, estimated=estimated)
 
 
-def _are_vectors(a: Tensor, shape: tuple[int, ...]) -> bool:
-    return len(shape) == 1 or shape == a.shape[:-1]
-
-
 def _shape_of_solution(a: Tensor, shape: tuple[int, ...], file: Path) -> tuple[int, ...]:
-    n, are_vectors = a.shape[-1], _are_vectors(a, shape)
+    n, are_vectors = a.shape[-1], is_taken_for_vectors(shape, a)
     columns = (*shape, 1) if are_vectors else shape
     if len(columns) < 2 or columns[-2] != n:
         raise CommandError(f"{file}: its shape is {shape}, but A needs a vector of {n} entries, or columns of {n} rows")

@@ -4,6 +4,7 @@ A rule gets the call's own arguments, which may be ones that PyTorch will refuse
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,11 +50,7 @@ def objection_to_triangular_solve(a: Tensor, b: Tensor) -> str | None:
         return "type"
     if a.numel() == 0 or b.numel() == 0:
         return "size"
-    if (capability := _capability(a)) == _MEASURED_GPU:
-        return None
-    if capability < OLDEST_CAPABILITY:
-        return "GPU"
-    return None if _solve_wins_unmeasured(a, b, capability) else "unmeasured GPU"
+    return _objection_to_gpu(a, b, _solve_wins_unmeasured)
 
 
 def objection_to_cholesky_solve(b: Tensor, factor: Tensor, *_upper: Any) -> str | None:
@@ -70,9 +67,7 @@ def objection_to_lu(a: Tensor) -> str | None:
     rows, n = a.shape[-2:]
     if rows != n or not _MIN_LU_ORDER <= n <= _MAX_LU_ORDERS[a.dtype] or entries < _MIN_LU_BATCH * n * n:
         return "size"
-    if (capability := _capability(a)) == _MEASURED_GPU:
-        return None
-    return "GPU" if capability < OLDEST_CAPABILITY else "unmeasured GPU"
+    return _objection_to_gpu(a, a, lambda *_: False)
 
 
 def objection_to_product(a: Tensor, b: Tensor) -> str | None:
@@ -86,16 +81,20 @@ def objection_to_product(a: Tensor, b: Tensor) -> str | None:
         return "size"
     if precision_of_products() not in ("none", "ieee"):
         return "TF32"
-    if (capability := _capability(a)) == _MEASURED_GPU:
-        return None
-    if capability < OLDEST_CAPABILITY:
-        return "GPU"
-    return None if _product_wins_unmeasured(a, b, capability) else "unmeasured GPU"
+    return _objection_to_gpu(a, b, _product_wins_unmeasured)
 
 
 def objection_to_addmm(_addend: Tensor, a: Tensor, b: Tensor) -> str | None:
     """For `addmm` and `baddbmm`."""
     return objection_to_product(a, b)
+
+
+def _objection_to_gpu(a: Tensor, b: Tensor, wins_unmeasured: Callable[..., bool]) -> str | None:
+    if (capability := _capability(a)) == _MEASURED_GPU:
+        return None
+    if capability < OLDEST_CAPABILITY:
+        return "GPU"
+    return None if wins_unmeasured(a, b, capability) else "unmeasured GPU"
 
 
 def _are_tiny(a: Tensor, b: Tensor) -> bool:

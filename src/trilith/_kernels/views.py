@@ -6,6 +6,10 @@ from trilith._jit.arguments import ALIGNMENT, Pointer, TensorMap
 from trilith._tensor.folding import Matrices, Operand
 
 FAR = 1 << 60
+NOTHING = FAR, -FAR  # bands, for `Views.only`
+LOWER, STRICTLY_LOWER = (-FAR, 0), (-FAR, -1)
+UPPER, STRICTLY_UPPER = (0, FAR), (1, FAR)
+
 _MAX_SIZE = 1 << 28
 
 Shape = tuple[int, int]

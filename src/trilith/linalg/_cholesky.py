@@ -13,7 +13,7 @@ from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import cached, writes
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._failures import NOT_POSITIVE_DEFINITE
-from trilith.linalg._formulas import product, transposed_if, triangle_of_product
+from trilith.linalg._formulas import constant_factors, product, transposed_if, triangle_of_product
 from trilith.linalg._outputs import named_outputs
 from trilith.linalg._solves import SOLVE_TRIANGULAR
 
@@ -74,6 +74,11 @@ def cholesky_ex(
     if check_errors:
         NOT_POSITIVE_DEFINITE.raise_first(results[1], "cholesky")
     return CholeskyResult(*results)
+
+
+def constant_factor(a: Tensor) -> list[Tensor]:
+    """The lower factor, which no derivative follows, and info."""
+    return constant_factors(CHOLESKY, a, False, "full")
 
 
 def _checked(A: Array, upper: bool, precision: Precision) -> Tensor:

@@ -13,6 +13,7 @@ from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import only_reads
 from trilith._torch.library import on_own_shards
 from trilith._torch.operation import Operation, Result
+from trilith.linalg._cholesky import constant_factor
 from trilith.linalg._failures import ResultWithInfo, not_positive_definite
 from trilith.linalg._formulas import (
     minus,
@@ -22,7 +23,6 @@ from trilith.linalg._formulas import (
 )
 from trilith.linalg._solves import SOLVE_TRIANGULAR, solution_of
 from trilith.linalg._spd import (
-    constant_factor,
     half_logdet,
     inverted,
     logdet_tangent,

@@ -15,7 +15,7 @@ from trilith.linalg._failures import SINGULAR, ResultWithInfo
 from trilith.linalg._formulas import identity_like, minus, outer_operands, product, transposed_if
 from trilith.linalg._lu import constant_lu, solved_by
 from trilith.linalg._outputs import checked_outputs, delivered, result_layouts
-from trilith.linalg._solves import as_right_hand_side, solution_of
+from trilith.linalg._solves import as_right_hand_side, check_lone_vector, solution_of
 from trilith.linalg._systems import GESV
 
 
@@ -64,6 +64,11 @@ def inv_ex(A: Array, *, check_errors: bool = False, out: tuple[Array, Array] | N
     return InverseWithInfo(*_inverse(A, out, has_info=True, check_errors=check_errors))
 
 
+def is_taken_for_vectors(shape: tuple[int, ...], a: Tensor) -> bool:
+    """PyTorch's rule for a `B` of this shape."""
+    return len(shape) == 1 or shape == a.shape[:-1]
+
+
 def inverted_by(a: Tensor, factors: Tensor, pivots: Tensor) -> Tensor:
     """A^-1."""
     inverse: Tensor = SOLVE(a, factors, pivots, identity_like(a), False)
@@ -81,11 +86,10 @@ def _solution(A: Array, B: Array, left: bool, out: Any, *, has_info: bool, check
     check_flag("left", left)
     check_flag("check_errors", check_errors)
     a, given = as_square("A", A), as_input("B", B)
-    are_vectors = given.ndim == 1 or given.shape == a.shape[:-1]
+    are_vectors = is_taken_for_vectors(given.shape, a)
     if are_vectors and not left:
         raise ArgumentError(f"B has shape {tuple(given.shape)}, and so is taken for vectors, which need left=True")
-    if given.ndim == 1 and given.shape[0] != a.shape[-1]:
-        raise ArgumentError(f"B has shape {tuple(given.shape)}, but A needs ({a.shape[-1]},)")
+    check_lone_vector(given, a)
     b = as_right_hand_side(given[..., None] if are_vectors else given, "A", a, left)
     shape = solution_of(a, b).shape[: -1 if are_vectors else None]
     outputs = checked_outputs(out, result_layouts(a, "result", shape, has_info), A=a, B=given)

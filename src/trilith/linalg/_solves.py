@@ -92,6 +92,12 @@ def as_right_hand_side(value: Array, a_name: str, a: Tensor, left: bool = True) 
     return b
 
 
+def check_lone_vector(b: Tensor, a: Tensor) -> None:
+    """Require that a `B` of one dimension has A's order."""
+    if b.ndim == 1 and b.shape[0] != a.shape[-1]:
+        raise ArgumentError(f"B has shape {tuple(b.shape)}, but A needs ({a.shape[-1]},)")
+
+
 def _checked_flags(**flags: bool) -> list[bool]:
     for name, flag in flags.items():
         check_flag(name, flag)

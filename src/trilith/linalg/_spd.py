@@ -6,16 +6,15 @@ in closed form, so that every order needs only the one factorisation. `a` and it
 
 from torch import Tensor
 
-from trilith._errors import ArgumentError
 from trilith._tensor.checks import Array, as_input, as_square
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import only_reads
 from trilith._torch.internals import is_plain_call
 from trilith._torch.operation import Operation, Result
-from trilith.linalg._cholesky import CHOLESKY
+from trilith.linalg._cholesky import constant_factor
 from trilith.linalg._failures import NOT_POSITIVE_DEFINITE, ResultWithInfo
-from trilith.linalg._formulas import constant_factors, minus, outer_operands, product, symmetric_part
-from trilith.linalg._solves import CHOLESKY_INVERSE, CHOLESKY_SOLVE, as_right_hand_side, solution_of
+from trilith.linalg._formulas import minus, outer_operands, product, symmetric_part
+from trilith.linalg._solves import CHOLESKY_INVERSE, CHOLESKY_SOLVE, as_right_hand_side, check_lone_vector, solution_of
 from trilith.linalg._systems import GESV
 
 
@@ -40,8 +39,7 @@ def solve_spd_ex(A: Array, B: Array) -> ResultWithInfo:
     """Solve as `solve_spd` does, but report failures in `info`, without waiting for the GPU."""
     a, b = as_square("A", A), as_input("B", B)
     is_vector = b.ndim == 1
-    if is_vector and b.shape[0] != a.shape[-1]:
-        raise ArgumentError(f"B has shape {tuple(b.shape)}, but A needs ({a.shape[-1]},)")
+    check_lone_vector(b, a)
     b = as_right_hand_side(b[:, None] if is_vector else b, "A", a)
     if is_plain_call(a, b):
         x, info = GESV.compute(a, b, "positive definite")
@@ -95,11 +93,6 @@ def inverse_spd_ex(A: Array) -> ResultWithInfo:
     a = as_square("A", A)
     factor, info = constant_factor(a)
     return ResultWithInfo(inverted(a, factor), info)
-
-
-def constant_factor(a: Tensor) -> list[Tensor]:
-    """The lower factor, which no derivative follows, and info."""
-    return constant_factors(CHOLESKY, a, False, "full")
 
 
 def half_logdet(factor: Tensor) -> Tensor:

@@ -8,15 +8,15 @@ from torch import Tensor
 from trilith._ops.gesv.build import build
 from trilith._ops.gesv.system import Kind
 from trilith._torch.operation import Operation, Result
-from trilith.linalg._cholesky import CHOLESKY
-from trilith.linalg._formulas import constant_factors, identity_like
+from trilith.linalg._cholesky import constant_factor
+from trilith.linalg._formulas import identity_like
 from trilith.linalg._lu import constant_lu, solved_by
 from trilith.linalg._solves import CHOLESKY_SOLVE, solution_of
 
 
 def _by_factors(A: Tensor, B: Tensor | None, kind: Kind) -> Sequence[Tensor]:
     if kind == "positive definite":
-        factor, info = constant_factors(CHOLESKY, A, False, "full")
+        factor, info = constant_factor(A)
         return CHOLESKY_SOLVE(factor, B, False), info
     factors, pivots, info = constant_lu(A)
     return solved_by(factors, pivots, identity_like(A) if B is None else B, kind == "transposed"), info

@@ -2,13 +2,10 @@
 
 import pytest
 import torch
+from support.matrices import normal
 from torch.testing import assert_close
 
 import trilith
-
-
-def normal(*shape, device="cpu"):
-    return torch.randn(shape, dtype=torch.float64, device=device)
 
 
 def test_one_empty_tensor_cannot_take_two_results():

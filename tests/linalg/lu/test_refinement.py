@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support.matrices import damped_gram, mirrored, with_condition, with_spectrum
+from support.matrices import damped_gram, mirrored, normal, with_condition, with_spectrum
 from support.plans import forget_plans
 
 import trilith
@@ -49,10 +49,6 @@ def conditioned(kind, condition, n=N):
     if kind == "positive definite":
         return mirrored(with_spectrum(torch.logspace(0, -math.log10(condition), n, dtype=torch.float64)))
     return with_condition(n, condition)
-
-
-def normal(*shape):
-    return torch.randn(shape, dtype=torch.float64)
 
 
 def worst_row(a, x, b):

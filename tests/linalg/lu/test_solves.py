@@ -5,15 +5,12 @@ import itertools
 import pytest
 import torch
 from support import bounds
+from support.matrices import normal
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import trilith
 from trilith._jit import launcher
-
-
-def normal(*shape, device="cpu"):
-    return torch.randn(shape, dtype=torch.float64, device=device)
 
 
 @pytest.mark.parametrize("n", [5, 300])

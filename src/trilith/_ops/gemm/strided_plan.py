@@ -9,7 +9,7 @@ from trilith._jit.device import DeviceInfo
 from trilith._kernels.launches import BLOCK, WARP, share_of
 from trilith._ops.gemm.compute_types import has_fast_fp64
 from trilith._ops.gemm.product import GemmKernel, Sizes, Tile
-from trilith._rounding import divide_up, round_up
+from trilith._rounding import divide_up, next_power_of_2, round_up
 
 THREADS = 256
 """In a thread block of simt.cu or tiny.cu."""
@@ -105,7 +105,7 @@ def shared_bytes(variant: Variant, dtype: torch.dtype, transposed: tuple[int, in
         staged = variant.stages * (rows + columns) * step * dtype.itemsize
         return round_up(staged + variant.warps // slices * results + (slices - 1) * rows * columns * 8, 128)
     shifted = sum(
-        step * ((1 << (side - 1).bit_length()) + 8) if is_transposed else side * (step + 4)
+        step * (next_power_of_2(side) + 8) if is_transposed else side * (step + 4)
         for side, is_transposed in zip((rows, columns), transposed, strict=True)
     )
     planes = PLANE_STAGES * step // BLOCK * (3 * columns * BLOCK * 2 + 128) + 128
@@ -165,4 +165,4 @@ def _threads_wanted(sizes: Sizes, device: DeviceInfo) -> int:
 
 def _lanes(wanted: int, depth: int, dtype: torch.dtype) -> int:
     """A power of two, and no more than have a run each."""
-    return min(1 << (min(wanted, divide_up(depth, run_terms(dtype))) - 1).bit_length(), THREADS)
+    return min(next_power_of_2(min(wanted, divide_up(depth, run_terms(dtype)))), THREADS)

@@ -8,7 +8,7 @@ from trilith._jit.device import DeviceInfo
 from trilith._jit.program import Program
 from trilith._kernels.launches import WARP, check_supported, kernel_of
 from trilith._kernels.lines import Lines
-from trilith._kernels.views import FAR, Views
+from trilith._kernels.views import NOTHING, Views
 from trilith._ops.gesv import refinement
 from trilith._ops.gesv.system import Kind, System, direct
 from trilith._rounding import divide_up
@@ -47,7 +47,7 @@ def _in_warp(device: DeviceInfo, system: System) -> Program | None:
         return None
     vectors, lines = x.shape[-1], Lines.of(a.shape[-1], a.dtype)
     groups, solutions = divide_up(vectors, lines.length), Views.of(x, batch.strides["out"]).transposed()
-    sides = solutions.only((FAR, -FAR)) if b is None else Views.of(b, batch.strides["b"]).transposed()
+    sides = solutions.only(NOTHING) if b is None else Views.of(b, batch.strides["b"]).transposed()
     kernel = partial(kernel_of, "_ops/gesv/in_warp.cu", "gesv_in_warp", SmallSystems, a.dtype, device)
     launch = lines.launch(kernel, batch.size * groups, (2 + lines.length) * lines.length, ints=lines.width)
     flags = batch.strides["info"], int(kind == "transposed")

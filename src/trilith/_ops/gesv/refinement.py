@@ -13,7 +13,7 @@ from trilith._jit.device import FAST_FP64, DeviceInfo
 from trilith._jit.kernel import Kernel, Launch
 from trilith._jit.program import Program
 from trilith._kernels.launches import WARP, kernel_of
-from trilith._kernels.views import FAR, Views
+from trilith._kernels.views import LOWER, NOTHING, STRICTLY_UPPER, Views
 from trilith._ops.gesv.system import Factors, System, direct
 from trilith._rounding import divide_up
 from trilith._tensor.folding import Operand, Operands
@@ -70,8 +70,8 @@ def build(device: DeviceInfo, system: System) -> Program | None:
     matrices, entries = Views.of(a, batch.strides["a"]), batch.size * vectors * n
     conditions = zeroed.take(torch.int32, _MAX_STEPS + 1)
     problem = Refinement(
-        a=matrices.only((-FAR, 0)) if kind == "positive definite" else matrices,
-        mirror=matrices.transposed().only((1, FAR) if kind == "positive definite" else (FAR, -FAR)),
+        a=matrices.only(LOWER) if kind == "positive definite" else matrices,
+        mirror=matrices.transposed().only(STRICTLY_UPPER if kind == "positive definite" else NOTHING),
         b=Views.of(b, batch.strides["b"]),
         out=Views.of(x, batch.strides["out"]),
         info=info.data,

@@ -60,8 +60,8 @@ class Factors(NamedTuple):
         )
         backward = trsm(device, x, A=triangles, B=x, upper=True, unitriangular=is_transposed)
         if is_transposed:
-            return joined(forward, backward, laswp.build(device, x, x, pivots, True))
-        return joined(laswp.build(device, x, b, pivots, False), forward, backward)
+            return _joined(forward, backward, laswp.build(device, x, x, pivots, True))
+        return _joined(laswp.build(device, x, b, pivots, False), forward, backward)
 
 
 def direct(device: DeviceInfo, system: System) -> Program | None:
@@ -69,10 +69,10 @@ def direct(device: DeviceInfo, system: System) -> Program | None:
     x, info, a, b, _ = system
     factors = Factors.in_workspace(workspace := Workspace(), system, a.dtype)
     identity = _identity(device, x) if b is None else []
-    return joined(factors.factor(device, a, info), *identity, factors.solve(device, x, b or x), workspace=workspace)
+    return _joined(factors.factor(device, a, info), *identity, factors.solve(device, x, b or x), workspace=workspace)
 
 
-def joined(*programs: Program | None, workspace: Workspace | None = None) -> Program | None:
+def _joined(*programs: Program | None, workspace: Workspace | None = None) -> Program | None:
     """One after another, unless a build has declined."""
     built = [program for program in programs if program]
     return Program(*built, workspaces=[workspace] if workspace else []) if len(built) == len(programs) else None

@@ -51,8 +51,7 @@ def restage(LU: Tensor, pivots: Tensor, info: Tensor, A: Tensor, pivot: bool) ->
 
 
 def _views(matrices: Operand) -> Views:
-    batch_stride, row_stride, column_stride = matrices.strides
-    return Views(matrices.data, batch_stride, row_stride, column_stride, *matrices.shape[1:])
+    return Views.of(matrices, matrices.strides[0])
 
 
 class _Recursion:

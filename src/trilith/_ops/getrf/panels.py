@@ -13,7 +13,7 @@ from trilith._kernels.launches import WARP, kernel_of
 from trilith._kernels.lines import Lines
 from trilith._kernels.tile_graph import COUNTER_WORDS
 from trilith._kernels.views import Views
-from trilith._rounding import divide_up, round_up
+from trilith._rounding import divide_up, next_power_of_2, round_up
 
 _MAX_WIDTH = 128
 _MAX_DEPTH_IN_BLOCK = 16
@@ -84,7 +84,7 @@ def panel_program(panel: LuPanel, device: DeviceInfo) -> Program:
 
 def _in_block_shape(rows: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
     """A lane's rows, a warp's columns, the most warps that have registers for those, and each one's shared memory."""
-    depth = 1 << (divide_up(rows, WARP) - 1).bit_length()
+    depth = next_power_of_2(divide_up(rows, WARP))
     owned = min(8, 2 * _HELD_BYTES // dtype.itemsize // depth)
     most_warps = _MAX_WARPS if owned * depth * dtype.itemsize <= _HELD_BYTES else _MAX_WARPS // 2
     return depth, owned, most_warps, owned * ((2 + depth * WARP) * dtype.itemsize + ALIGNMENT)

@@ -4,11 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trilith._kernels.views import FAR, Views
-
-_NONE = FAR, -FAR  # bands, for `Views.only`
-_LOWER, _STRICTLY_LOWER = (-FAR, 0), (-FAR, -1)
-_UPPER, _STRICTLY_UPPER = (0, FAR), (1, FAR)
+from trilith._kernels.views import LOWER, NOTHING, STRICTLY_LOWER, STRICTLY_UPPER, UPPER, Views
 
 
 class Triangle(NamedTuple):
@@ -61,7 +57,7 @@ class Sweep(NamedTuple):
 
 def sweeps_for(batch: int, a: Views, b: Views | None, x: Views, kind: Triangle) -> list[Sweep]:
     """The sweeps that solve a flat batch of systems, or without `b` invert it. The vectors are the rows of b and x."""
-    diagonal = _STRICTLY_LOWER if kind.unitriangular else _LOWER
+    diagonal = STRICTLY_LOWER if kind.unitriangular else LOWER
     if kind.is_cholesky:
         lower = a.transposed() if kind.upper else a
         triangles = [(lower, False), (lower.transposed(), True)]
@@ -76,7 +72,7 @@ def sweeps_for(batch: int, a: Views, b: Views | None, x: Views, kind: Triangle) 
             reverse = Views.with_columns_reversed if b else Views.reversed
             triangle, rest, solution = triangle.reversed(), reverse(rest), reverse(solution)
         others = (
-            (rest, solution, solution.only(_NONE), 0) if b else _for_inverse(solution, kind, is_second=bool(sweeps))
+            (rest, solution, solution.only(NOTHING), 0) if b else _for_inverse(solution, kind, is_second=bool(sweeps))
         )
         sweeps.append(Sweep(triangle.only(diagonal), *others, batch))
     return sweeps
@@ -85,5 +81,5 @@ def sweeps_for(batch: int, a: Views, b: Views | None, x: Views, kind: Triangle) 
 def _for_inverse(x: Views, kind: Triangle, is_second: bool) -> tuple[Views, Views, Views, int]:
     """The first sweep starts each vector at the diagonal. The second stops it there, and symmetry gives the rest."""
     if is_second:
-        return x.only(_LOWER), x.only(_LOWER), x.transposed().only(_STRICTLY_LOWER), 1
-    return x.only(_NONE), x.only(_UPPER), x.transposed().only(_NONE if kind.is_cholesky else _STRICTLY_UPPER), 0
+        return x.only(LOWER), x.only(LOWER), x.transposed().only(STRICTLY_LOWER), 1
+    return x.only(NOTHING), x.only(UPPER), x.transposed().only(NOTHING if kind.is_cholesky else STRICTLY_UPPER), 0
