@@ -12,10 +12,11 @@ from cuda.bindings import driver
 
 from trilith._errors import LaunchError
 from trilith._jit.arguments import TensorMap, Values
-from trilith._jit.kernel import TENSOR_MAP_WORDS, Launch
+from trilith._jit.kernel import PORTABLE_CLUSTER, TENSOR_MAP_WORDS, Launch
 
 _PDL_IN_GRAPHS_SINCE = 12030  # an older driver could not capture a launch with PDL
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
+_ATTRIBUTES = driver.CUfunction_attribute
 _NO_CONTEXT = driver.CUresult.CUDA_ERROR_INVALID_CONTEXT
 _HAS_ONE_GPU = torch.cuda.device_count() == 1  # then a thread has its context or none, and need not ask
 _ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
@@ -39,6 +40,16 @@ class DriverCall(NamedTuple):
     """Keeps alive the host's memory that the arguments point at."""
 
 
+class LaunchShape(NamedTuple):
+    """As in `Launch`."""
+
+    blocks: int
+    threads: int
+    shared_bytes: int
+    cluster: int = 1
+    is_cooperative: bool = False
+
+
 class LoadedImage:
     """A kernel in one device's memory. The driver loads it into each context that launches it."""
 
@@ -49,23 +60,24 @@ class LoadedImage:
         self._image = image  # the driver may read it again for a later context
         with context_of(device):
             self._library = self._checked(driver.cuLibraryLoadData(image, [], [], 0, [], [], 0))
-            kernel = self._checked(driver.cuLibraryGetKernel(self._library, entry.encode()))
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self._checked(driver.cuKernelSetAttribute(limit, shared_bytes, kernel, device))
-        self._function = driver.CUfunction(int(kernel))
+            self._kernel = self._checked(driver.cuLibraryGetKernel(self._library, entry.encode()))
+        self._set(_ATTRIBUTES.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+        self._function = driver.CUfunction(int(self._kernel))
 
     def unload(self) -> None:
         """Wait for the device, then free the kernel."""
         torch.cuda.synchronize(self._device)
         self._checked(driver.cuLibraryUnload(self._library))
 
-    def _call(
-        self, blocks: int, threads: int, shared_bytes: int, stream: int, addresses: "array[int]", *pointed_at: Any
-    ) -> DriverCall:
+    def _call(self, shape: LaunchShape, stream: int, addresses: "array[int]", *pointed_at: Any) -> DriverCall:
         """`addresses` starts with those of the kernel's parameters."""
-        shape = _launch_shape(blocks, threads, shared_bytes, stream, self._uses_pdl)
-        arguments = shape, self._function, addresses.buffer_info()[0], 0
+        config = _launch_config(shape, stream, self._uses_pdl and not shape.is_cooperative)
+        arguments = config, self._function, addresses.buffer_info()[0], 0
         return DriverCall(driver.cuLaunchKernelEx, arguments, self._entry, (addresses, pointed_at))
+
+    def _set(self, attribute: Any, value: int) -> None:
+        with context_of(self._device):
+            self._checked(driver.cuKernelSetAttribute(attribute, value, self._kernel, self._device))
 
     def _checked(self, result: tuple[Any, ...]) -> Any:
         if result[0] != _SUCCESS:
@@ -76,11 +88,17 @@ class LoadedImage:
 class LoadedKernel(LoadedImage):
     """A CUDA C++ kernel in one device's memory."""
 
+    _allows_large_clusters = False
+
     def bind(self, launch: Launch, values: Values, stream: int) -> DriverCall:
         """One buffer holds the driver's list of parameters, whose only entry points at the struct after it."""
         buffer = array("q", (0, *launch.fields(values, self._map_words)))
         buffer[0] = buffer.buffer_info()[0] + buffer.itemsize
-        return self._call(launch.blocks, launch.threads, launch.shared_bytes, stream, buffer)
+        if launch.cluster > PORTABLE_CLUSTER and not self._allows_large_clusters:
+            self._set(_ATTRIBUTES.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+            self._allows_large_clusters = True
+        shape = LaunchShape(launch.blocks, launch.threads, launch.shared_bytes, launch.cluster, launch.is_cooperative)
+        return self._call(shape, stream, buffer)
 
     def _map_words(self, tiles: TensorMap, base: int) -> bytes:
         encoded = encoded_tensor_map(tiles, base, self._device, tiles.tile, _SWIZZLED_LINES)
@@ -168,17 +186,27 @@ def allocation_at(address: int) -> Allocation | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _launch_shape(blocks: int, threads: int, shared_bytes: int, stream: int, uses_pdl: bool) -> Any:
-    shape = driver.CUlaunchConfig()
-    shape.gridDimX, shape.gridDimY, shape.gridDimZ = blocks, 1, 1
-    shape.blockDimX, shape.blockDimY, shape.blockDimZ = threads, 1, 1
-    shape.sharedMemBytes, shape.hStream = shared_bytes, driver.CUstream(stream)
+def _launch_config(shape: LaunchShape, stream: int, uses_pdl: bool) -> Any:
+    config, kinds, attributes = driver.CUlaunchConfig(), driver.CUlaunchAttributeID, []
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
+    config.sharedMemBytes, config.hStream = shape.shared_bytes, driver.CUstream(stream)
+
+    def value_of(kind: Any) -> Any:
+        attributes.append(attribute := driver.CUlaunchAttribute())
+        attribute.id = kind
+        return attribute.value
+
     if uses_pdl:
-        pdl = driver.CUlaunchAttribute()
-        pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        pdl.value.programmaticStreamSerializationAllowed = 1
-        shape.attrs, shape.numAttrs = [pdl], 1
-    return shape
+        value_of(kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1
+    if shape.is_cooperative:
+        value_of(kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative = 1
+    if shape.cluster > 1:
+        sides = value_of(kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim
+        sides.x, sides.y, sides.z = shape.cluster, 1, 1
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
 
 
 @contextlib.contextmanager

@@ -10,6 +10,8 @@ from trilith._errors import CompileError
 from trilith._jit.arguments import Pointer, TensorMap, Values, Words, leaves, words_of
 
 TENSOR_MAP_WORDS = 16
+PORTABLE_CLUSTER = 8
+"""The most thread blocks in a cluster that CUDA promises."""
 
 _TENSOR_MAP_ALIGNMENT_WORDS = 8
 _PACKAGE = Path(__file__).parents[1]
@@ -48,6 +50,10 @@ class Launch(NamedTuple):
     shared_bytes: int
     words: Words = words_of([])
     """A plan leaves them to whoever knows the operands."""
+    cluster: int = 1
+    """The thread blocks in each."""
+    is_cooperative: bool = False
+    """All thread blocks run at the same time."""
 
     def given(self, argument: tuple[Any, ...]) -> "Launch":
         """The same, with its kernel's record. Tensor maps come first in that, and it is padded to their alignment."""

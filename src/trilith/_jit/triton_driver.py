@@ -3,7 +3,7 @@
 from array import array
 
 from trilith._jit.arguments import Values
-from trilith._jit.driver import DriverCall, LoadedImage, encoded_tensor_map
+from trilith._jit.driver import DriverCall, LaunchShape, LoadedImage, encoded_tensor_map
 from trilith._jit.triton_compiler import SCRATCH_POINTERS, TritonImage
 from trilith._jit.triton_kernel import TritonLaunch
 
@@ -27,6 +27,5 @@ class LoadedTritonKernel(LoadedImage):
         for (place, tiles), box in zip(launch.words.tensor_maps, self._boxes, strict=True):
             tensor_maps.append(encoded_tensor_map(tiles, values[tiles.data.name], self._device, *box))
             addresses[place] = tensor_maps[-1].getPtr()
-        return self._call(
-            launch.programs, self._threads, self._shared_bytes, stream, addresses, parameters, tensor_maps
-        )
+        shape = LaunchShape(launch.programs, self._threads, self._shared_bytes)
+        return self._call(shape, stream, addresses, parameters, tensor_maps)

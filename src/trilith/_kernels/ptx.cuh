@@ -137,6 +137,12 @@ inline void mma(double& c0, double& c1, double& c2, double& c3,
   }
 }
 
+// Within one unit in the last place. A subnormal counts as zero, and so does such a result.
+inline float estimate_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // 1 / sqrt(x) to about 22 bits in FP32, and 20 in FP64. A subnormal x counts as zero.
 inline float estimate_rsqrt(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -219,6 +225,12 @@ template <int kGroups> void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
 }
 
+// A barrier among all threads of a cluster, which also orders their accesses to global memory.
+inline void cluster_sync() {
+  __syncwarp();
+  SINCE_HOPPER(asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"));
+}
+
 // An mbarrier in shared memory. A phase ends once so many threads, and all copies started for it, have arrived.
 struct Mbarrier {
   unsigned long long state;
@@ -247,6 +259,14 @@ struct Mbarrier {
   void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                  ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  // Stores a word in the shared memory of one of the cluster's thread blocks. Its bytes arrive at that one's barrier.
+  void st_async(int rank, uint4* to, uint4 word) {
+    asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
+                 "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [barrier]; }"
+                 ::"r"(shared_address(to)), "r"(shared_address(this)), "r"(rank),
+                   "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
   }
 
   // A whole warp starts to copy 16-byte words from global to shared memory, before the phase's last arrival.

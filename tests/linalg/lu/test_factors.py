@@ -13,18 +13,23 @@ from support.products import scattered
 
 import trilith
 from trilith._jit import launcher
-from trilith._ops.getrf import panels
+from trilith._kernels import block_group
+from trilith._ops.getrf import build, panels
 
 
-@pytest.fixture(params=["in_block", "across_blocks", "deep", "in_memory"])
+@pytest.fixture(params=["resident", "alone", "cluster", "grid", "in_memory"])
 def panel_kernel(request, monkeypatch):
-    """Sends every panel to one kernel. Panels are narrow, so that small matrices have several."""
-    if request.param != "in_block":
-        monkeypatch.setattr(panels, "_MAX_DEPTH_IN_BLOCK", 0)
-        depths = {"across_blocks": (8,), "deep": (32,), "in_memory": ()}[request.param]
-        monkeypatch.setattr(panels, "_DEPTHS_ACROSS_BLOCKS", depths)
+    """Sends every panel one way. Panels are narrow, so that small matrices have several, each of two slabs."""
+    monkeypatch.setattr(panels, "WIDTHS", widths := {torch.float32: 34, torch.float64: 18})
+    monkeypatch.setattr(build, "WIDTHS", widths)
     monkeypatch.setattr(panels, "_IN_MEMORY_THREADS", 64)
-    monkeypatch.setattr(panels, "_MAX_WIDTH", 16)
+    if request.param != "resident":
+        monkeypatch.setattr(panels, "_room_to_reside", lambda *_: 0)
+    if request.param in ("cluster", "grid"):
+        monkeypatch.setattr(panels, "_worthwhile_blocks", lambda *_: 2)
+        monkeypatch.setattr(block_group, "largest_cluster", lambda x: 1 + (x.has_wgmma and request.param == "cluster"))
+    if request.param == "in_memory":
+        monkeypatch.setattr(panels, "largest_group", lambda _: 0)
     forget_plans()
     yield request.param
     forget_plans()

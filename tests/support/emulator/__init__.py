@@ -25,8 +25,8 @@ COMMAND = [
 ]
 EXPORT = """
 extern "C" [[gnu::visibility("default")]] const char* launch(
-    unsigned blocks, int threads, int shared_bytes, unsigned seed, const int64_t* fields, int field_count) {{
-  return launch_on_host({entry}, blocks, threads, shared_bytes, seed, fields, field_count);
+    const host::Shape& shape, unsigned seed, const int64_t* fields, int field_count) {{
+  return launch_on_host({entry}, shape, seed, fields, field_count);
 }}
 """
 
@@ -61,7 +61,8 @@ class Emulator(Launcher):
         assert launch.shared_bytes <= self.describe(0).shared_memory
         run = load(self.source_of(launch.kernel) + EXPORT.format(entry=launch.kernel.entry))
         struct = (ctypes.c_int64 * len(fields))(*fields)
-        if failure := run(launch.blocks, launch.threads, launch.shared_bytes, self.seed, struct, len(fields)):
+        shape = launch.blocks, launch.threads, launch.shared_bytes, launch.cluster, launch.is_cooperative
+        if failure := run((ctypes.c_uint * len(shape))(*shape), self.seed, struct, len(fields)):
             raise trilith.LaunchError(failure.decode())
 
     def plant(self, right, wrong):

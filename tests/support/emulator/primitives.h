@@ -36,6 +36,13 @@ inline unsigned __reduce_max_sync(unsigned, unsigned value) {
 }
 inline unsigned __reduce_min_sync(unsigned lanes, unsigned value) { return ~__reduce_max_sync(lanes, ~value); }
 inline bool __all_sync(unsigned lanes, bool value) { return __ballot_sync(lanes, value) == lanes; }
+inline unsigned __match_any_sync(unsigned, int value) {
+  const int* values = host::gather_from_warp(value);
+  unsigned mask = 0;
+  for (int lane = 0; lane < 32; ++lane) mask |= unsigned(values[lane] == value) << lane;
+  return mask;
+}
+inline void __threadfence() {}
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned result = 0;
   for (int i = 0; i < 4; ++i) result |= ((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
@@ -226,6 +233,9 @@ inline void mma(double& c0, double& c1, double& c2, double& c3,
   });
 }
 
+// The last bit is wrong half of the time.
+inline float estimate_reciprocal(float x) { return __int_as_float(__float_as_int(1 / x) & ~1); }
+
 inline float estimate_rsqrt(float x) { return rsqrt(std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.f, x) : x); }
 
 // The instruction reads and writes only the upper 32 bits.
@@ -290,6 +300,16 @@ inline void fence_proxy_async_shared() {}
 inline void pdl_wait() {}
 inline void pdl_launch_dependents() {}
 
+inline void cluster_sync() {
+  __syncthreads();
+  host::Cluster& cluster = *host::block->cluster;
+  const long size = cluster.blocks.size();
+  if (threadIdx.x == 0)
+    for (const long awaited = (cluster.arrivals++ / size + 1) * size; cluster.arrivals < awaited;)
+      host::suspend(host::State::yielded);
+  __syncthreads();
+}
+
 struct alignas(8) Mbarrier {
   unsigned char phase, threads, missing_threads;
   int missing_bytes;
@@ -320,6 +340,12 @@ struct alignas(8) Mbarrier {
     missing_bytes += bytes;
     host::copies_for_barrier[this].push_back(copy_for_later(aligned((uint4*)to), aligned((const uint4*)from), bytes));
   }
+  void st_async(int rank, uint4* to, uint4 word) {
+    host::ThreadBlock* peer = host::block->cluster->blocks.at(rank);
+    host::require(peer, "a store to a thread block that has finished");
+    const auto in_peer = [&](void* own) { return &peer->shared[(unsigned char*)own - host::block->shared.data()]; };
+    host::copies_for_barrier[in_peer(this)].push_back(copy_for_later(in_peer(aligned(to)), &word, sizeof word));
+  }
   void end_phase_if_complete() {
     if (missing_threads == 0 && missing_bytes == 0) ++phase, missing_threads = threads;
   }
@@ -327,13 +353,13 @@ struct alignas(8) Mbarrier {
 
 // What Python calls. Returns what went wrong, or null.
 template <class Arguments>
-const char* launch_on_host(void (*entry)(Arguments), unsigned blocks, int threads, size_t shared_bytes,
-                           unsigned seed, const int64_t* fields, size_t field_count) {
+const char* launch_on_host(void (*entry)(Arguments), const host::Shape& shape, unsigned seed,
+                           const int64_t* fields, size_t field_count) {
   if (field_count * sizeof *fields != sizeof(Arguments)) return "the fields do not fill the kernel's argument";
   try {
     Arguments arguments;
     memcpy(&arguments, fields, sizeof arguments);
-    host::run_grid(blocks, threads, shared_bytes, seed, [&] { entry(arguments); });
+    host::run_grid(shape, seed, [&] { entry(arguments); });
     return nullptr;
   } catch (const host::Failure& failure) {
     static std::string message;

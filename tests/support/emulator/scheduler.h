@@ -56,11 +56,19 @@ struct Barrier {
   std::vector<Warp*> arrived, waiting;
 };
 
+struct Cluster {
+  std::vector<struct ThreadBlock*> blocks;  // null once one has finished
+  long arrivals = 0;
+};
+
+struct Shape { unsigned blocks, threads, shared_bytes, cluster, is_cooperative; };
+
 struct ThreadBlock {
   unsigned index;
   std::vector<Warp> warps;
   std::vector<unsigned char> shared;  // followed by a guard, which must stay poisoned
   Barrier barriers[kBarriers];
+  std::shared_ptr<Cluster> cluster;
 
   ThreadBlock(unsigned index, int threads, int shared_bytes)
       : index(index), warps(threads / kLanes), shared(shared_bytes + kGuardBytes, kPoison) {}
@@ -139,22 +147,28 @@ inline void check_finished_block() {
   if (std::count(guard, block->shared.end(), kPoison) != kGuardBytes) throw Failure{"a write past shared memory"};
   for (const Barrier& barrier : block->barriers)
     if (!barrier.arrived.empty()) throw Failure{"a barrier is left half reached"};
+  std::ranges::replace(block->cluster->blocks, block, nullptr);
 }
 
-// Throws Failure. Blocks start in a random order, since CUDA promises none.
-inline void run_grid(unsigned blocks, int threads, size_t shared, unsigned seed, std::function<void()> body) {
-  kernel = body, grid_size.x = blocks, block_size.x = threads, shared_bytes = shared;
+// Throws Failure. Clusters start in a random order, since CUDA promises none.
+inline void run_grid(const Shape& shape, unsigned seed, std::function<void()> body) {
+  kernel = body, grid_size.x = shape.blocks, block_size.x = shape.threads, shared_bytes = shape.shared_bytes;
   turns_without_progress = polls_without_progress = 0;
   std::mt19937 random(seed);
-  std::vector<unsigned> waiting(blocks);
-  for (unsigned i = 0; i < blocks; ++i) waiting[i] = i;
+  std::vector<unsigned> waiting(shape.blocks / shape.cluster);
+  for (unsigned i = 0; i < waiting.size(); ++i) waiting[i] = i;
   std::ranges::shuffle(waiting, random);
 
-  const size_t capacity = seed % 4 == 0 ? 1 : 12;  // a lone block must never wait for a later one
+  // A lone block must never wait for a later one.
+  const size_t capacity = shape.is_cooperative ? shape.blocks : seed % 4 == 0 ? 1 : 12;
   std::vector<std::unique_ptr<ThreadBlock>> resident;
   while (!waiting.empty() || !resident.empty()) {
     for (; !waiting.empty() && resident.size() < capacity; waiting.pop_back())
-      resident.push_back(std::make_unique<ThreadBlock>(waiting.back(), threads, shared));
+      for (const auto cluster = std::make_shared<Cluster>(); cluster->blocks.size() < shape.cluster;) {
+        const unsigned index = waiting.back() * shape.cluster + cluster->blocks.size();
+        cluster->blocks.push_back(resident.emplace_back(new ThreadBlock(index, shape.threads, shared_bytes)).get());
+        resident.back()->cluster = cluster;
+      }
     const auto chosen = resident.begin() + random() % resident.size();
     block = chosen->get(), block_index.x = block->index;
     // Bursts of uneven length let one block overtake another.

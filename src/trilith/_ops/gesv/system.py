@@ -4,10 +4,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from trilith._jit.arguments import Number, Workspace
+from trilith._jit.arguments import Workspace
 from trilith._jit.device import DeviceInfo
 from trilith._jit.program import Program
-from trilith._ops.gemm.geam import build_geam
 from trilith._ops.getrf import laswp
 from trilith._ops.getrf.build import build as getrf
 from trilith._ops.potrf.build import build as potrf
@@ -63,21 +62,22 @@ class Factors(NamedTuple):
             return _joined(forward, backward, laswp.build(device, x, x, pivots, True))
         return _joined(laswp.build(device, x, b, pivots, False), forward, backward)
 
+    def invert(self, device: DeviceInfo, x: Operand) -> Program | None:
+        """For general matrices. The identity's columns are swapped last, so that the first sweep can skip its zeros."""
+        forward = trsm(device, x, A=self.matrices, upper=False, unitriangular=True)
+        backward = trsm(device, x, A=self.matrices, B=x, upper=True)
+        return _joined(forward, backward, laswp.build(device, x.mT, x.mT, self.pivots.viewed(lambda p: p[..., None]), True))
+
 
 def direct(device: DeviceInfo, system: System) -> Program | None:
     """Factor and solve in the system's own type."""
     x, info, a, b, _ = system
     factors = Factors.in_workspace(workspace := Workspace(), system, a.dtype)
-    identity = _identity(device, x) if b is None else []
-    return _joined(factors.factor(device, a, info), *identity, factors.solve(device, x, b or x), workspace=workspace)
+    solving = factors.solve(device, x, b) if b else factors.invert(device, x)
+    return _joined(factors.factor(device, a, info), solving, workspace=workspace)
 
 
 def _joined(*programs: Program | None, workspace: Workspace | None = None) -> Program | None:
     """One after another, unless a build has declined."""
     built = [program for program in programs if program]
     return Program(*built, workspaces=[workspace] if workspace else []) if len(built) == len(programs) else None
-
-
-def _identity(device: DeviceInfo, x: Operand) -> list[Program]:
-    diagonal = x.viewed(lambda each: each.diagonal(dim1=-2, dim2=-1))
-    return [build_geam(device, part, Operand(Number(value))) for part, value in ((x, 0.0), (diagonal, 1.0))]

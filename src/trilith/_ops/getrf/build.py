@@ -13,8 +13,8 @@ from trilith._kernels.launches import check_supported
 from trilith._kernels.views import Views
 from trilith._ops.gemm.build import build as gemm
 from trilith._ops.gemm.geam import build_geam
-from trilith._ops.getrf.laswp import swaps_of
-from trilith._ops.getrf.panels import LuPanel, is_in_block, panel_program, widest_panel
+from trilith._ops.getrf.laswp import RowSwaps, swaps_of
+from trilith._ops.getrf.panels import WIDTHS, LuPanel, makes_its_swaps, panel_program
 from trilith._ops.trsm.build import build as trsm
 from trilith._rounding import divide_up, round_up
 from trilith._tensor.folding import Operand, Operands
@@ -24,7 +24,7 @@ _MINUS_ONE = Operand(Number(-1.0))
 
 
 def build(device: DeviceInfo, LU: Operand, pivots: Operand, info: Operand, A: Operand, pivot: bool) -> Program | None:
-    """For evenly spaced results, with contiguous pivots and info. `LU` is `A` itself, or apart from it."""
+    """For even results, with contiguous pivots and info. `LU` is `A` or apart from it, and column-major if large."""
     check_supported("an LU factorisation", A.dtype, device)
     others = {"pivots": pivots.viewed(lambda x: x[..., None]), "info": info.viewed(lambda x: x[..., None, None])}
     results, with_input = Operands(LU, **others), Operands(LU, a=A)
@@ -35,8 +35,10 @@ def build(device: DeviceInfo, LU: Operand, pivots: Operand, info: Operand, A: Op
     whole = LuPanel(_views(lu), _views(lu), pivots.data, batch.strides["pivots"], info.data, 0, int(pivot), batch.size)
 
     given = with_input.as_one(with_input.batch)
-    if given and is_in_block(rows) and columns <= widest_panel(rows, A.dtype, device):
+    if given and makes_its_swaps(whole, device):
         return panel_program(whole._replace(a=Views.of(A, given.strides["a"])), device)
+    if LU.stride(-2) != 1 and rows > 1:
+        return None
     copy = [] if LU.starts_as(A) else [build_geam(device, LU, A)]
     return Program(*copy, *_Recursion(device, lu, whole).factor_all())
 
@@ -64,24 +66,27 @@ class _Recursion:
     def factor_all(self) -> Iterator[Program | Launch]:
         square = range(min(self._rows, self._columns))
         yield from self._factor(square)
-        if beside := range(square.stop, self._columns):
-            yield from self._update(beside, square)
+        beside = range(square.stop, self._columns)
+        yield from self._update(beside, square) if beside else self._swap(beside, square)
 
     def _factor(self, columns: range) -> Iterator[Program | Launch]:
-        first, rows = columns.start, range(columns.start, self._rows)
-        width = widest_panel(len(rows), self._lu.dtype, self._device)
-        if len(columns) <= width:
-            part, pivots = _views(self._part(rows, columns)), self._whole.pivots + first
-            yield panel_program(self._whole._replace(a=part, lu=part, pivots=pivots, first=first), self._device)
-            if not is_in_block(len(rows)):
-                yield from self._swap(columns, columns)
+        """A panel may leave its own swaps to the next call of `_swap`."""
+        if panel := self._panel(columns):
+            yield panel_program(panel, self._device)
             return
-        half = round_up(divide_up(len(columns), 2), width)
+        half = round_up(divide_up(len(columns), 2), WIDTHS[self._lu.dtype])
         left, right = columns[:half], columns[half:]
         yield from self._factor(left)
         yield from self._update(right, left)
         yield from self._factor(right)
         yield from self._swap(left, right)
+
+    def _panel(self, columns: range) -> LuPanel | None:
+        """None if they are too many."""
+        if len(columns) > WIDTHS[self._lu.dtype]:
+            return None
+        part, first = _views(self._part(range(columns.start, self._rows), columns)), columns.start
+        return self._whole._replace(a=part, lu=part, pivots=self._whole.pivots + first, first=first)
 
     def _update(self, columns: range, factored: range) -> Iterator[Program | Launch]:
         """Their swaps, their rows of U, and the Schur complement."""
@@ -95,10 +100,14 @@ class _Recursion:
             yield gemm(self._device, rest, a=upper.mT, b=multipliers, dtype=rest.dtype, alpha=_MINUS_ONE, addend=rest)
 
     def _swap(self, columns: range, factored: range) -> Iterator[Launch]:
-        whole = self._whole
-        if whole.is_pivoted:
-            part = _views(self._part(range(self._rows), columns))
-            yield swaps_of(self._device, part, whole.batch, whole.pivots, (whole.pivot_stride, 1), factored, False)
+        """The two lie side by side."""
+        whole, first, panel = self._whole, factored.start, self._panel(factored)
+        if panel and not makes_its_swaps(panel, self._device):
+            columns = range(min(first, columns.start), max(factored.stop, columns.stop))
+        if whole.is_pivoted and columns:
+            part = _views(self._part(range(first, self._rows), columns))
+            swaps = RowSwaps(part, part, whole.pivots + first, whole.pivot_stride, 1, len(factored), first)
+            yield swaps_of(self._device, swaps, whole.batch)
 
     def _part(self, rows: range, columns: range) -> Operand:
         return self._lu.viewed(lambda x: x[:, rows.start : rows.stop, columns.start : columns.stop])

@@ -1,4 +1,4 @@
-// The search for a pivot.
+// The search for a pivot, and division by it.
 #include "_kernels/real.cuh"
 
 // Magnitudes go by their bits, so NaN wins and is not lost. As in LAPACK, so does the first of equals.
@@ -7,21 +7,28 @@ struct Candidate {
   Bits magnitude = 0;
   unsigned position = ~0u;
 
-  void consider(Real entry, unsigned at) {
-    consider_bits(reinterpret_cast<const Bits&>(entry) << 1, at);
-  }
+  static Candidate of(Real entry, unsigned at) { return {reinterpret_cast<const Bits&>(entry) << 1, at}; }
+
+  void consider(Real entry, unsigned at) { consider_bits(of(entry, at).magnitude, at); }
 
   void consider_bits(Bits bits, unsigned at) {
     if (bits > magnitude || (bits == magnitude && at < position)) magnitude = bits, position = at;
   }
 
-  Candidate best_in_warp() const {
-    const unsigned upper = magnitude >> 8 * sizeof(Bits) - 32;
+  // Of each lane's own.
+  template <int kCount> static Candidate best_in_warp(const Candidate (&own)[kCount]) {
+    Bits largest = 0;
+    UNROLLED for (const Candidate& each : own) largest = max(largest, each.magnitude);
+    const unsigned upper = largest >> 8 * sizeof(Bits) - 32;
     Bits most = __reduce_max_sync(kAllLanes, upper);
     if constexpr (kIs<double>)
-      most = most << 16 << 16 | __reduce_max_sync(kAllLanes, upper == most ? unsigned(magnitude) : 0);
-    return {most, __reduce_min_sync(kAllLanes, magnitude == most ? position : ~0u)};
+      most = most << 16 << 16 | __reduce_max_sync(kAllLanes, upper == most ? unsigned(largest) : 0);
+    unsigned first = ~0u;
+    UNROLLED for (const Candidate& each : own) first = min(first, each.magnitude == most ? each.position : ~0u);
+    return {most, __reduce_min_sync(kAllLanes, first)};
   }
+
+  Candidate best_in_warp() const { return best_in_warp<1>({*this}); }
 
   // Each group of so many neighbouring lanes gets its own.
   template <int kLanes> Candidate best_in_lanes() const {
@@ -42,3 +49,18 @@ struct Candidate {
     return (lane() < blockDim.x / kWarp ? of_warps[lane()] : Candidate{}).best_in_warp();
   }
 };
+
+// One correction makes a product with the reciprocal as good as a division, unless the pivot is near the range's ends.
+// Below a zero pivot all is zero too, unless rows are not pivoted. Then it stays as it is, as in LAPACK.
+template <int kCount> void divide(Real (&entries)[kCount], Real pivot) {
+  constexpr Real kMost = kIs<float> ? 0x1p90 : 0x1p900;
+  if (__builtin_expect(1 / kMost < fabs(pivot) && fabs(pivot) < kMost, true)) {
+    const Real reciprocal = kIs<float> ? estimate_reciprocal(pivot) : 1 / pivot;
+    UNROLLED for (Real& entry : entries) {
+      const Real estimate = entry * reciprocal;
+      entry = fma(fma(-estimate, pivot, entry), reciprocal, estimate);
+    }
+  } else if (pivot != 0) {
+    UNROLLED for (Real& entry : entries) entry /= pivot;
+  }
+}

@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) lu_in_warp(const __grid_c
   const View lu = panel.lu.view(matrix);
   if (!exists || own >= lu.rows) return;
   if (own == 0) panel.info[matrix] = row.info;
-  if (own < lu.columns) panel.pivots[matrix * panel.pivot_stride + own] = row.swapped_with + 1;
+  if (own < lu.columns) panel.pivot_at(matrix, own) = row.swapped_with + 1;
   Real* entry = lu.address(row.position, 0);
   UNROLLED for (int k = 0; k < kLength; ++k, entry += lu.column_stride)
     if (k < lu.columns) *entry = row.entries.at[k];

@@ -1,11 +1,7 @@
-// Row interchanges, in place. A thread takes a pivot, and works out where the two rows that it names end up from.
-#include "_kernels/view.cuh"
+// Row interchanges in place, which touch only the rows that move. A thread takes a swap.
+#include "_ops/getrf/swaps.cuh"
 
-constexpr int kThreads = THREADS, kAtOnce = AT_ONCE;
-
-struct RowSwaps {
-  FIELDS_OF(RowSwaps, x, pivots, pivots_batch_stride, pivots_row_stride, first, end, is_reversed, parts, part_columns);
-};
+constexpr int kThreads = THREADS, kAtOnce = 8;
 
 struct SharedStorage {
   int others[kThreads];
@@ -13,45 +9,30 @@ struct SharedStorage {
 
 extern "C" __global__ void __launch_bounds__(kThreads) laswp(const __grid_constant__ RowSwaps swaps) {
   int* others = shared_memory<SharedStorage>().others;
-  const Index matrix = blockIdx.x / unsigned(swaps.parts);
-  const Index first_column = blockIdx.x % unsigned(swaps.parts) * swaps.part_columns;
-  const int columns = min(swaps.part_columns, swaps.x.columns - first_column);
-  const View x = swaps.x.view(matrix);
-  const int* pivots = swaps.pivots + matrix * swaps.pivots_batch_stride;
-  const int direction = swaps.is_reversed ? -1 : 1, count = swaps.end - swaps.first;
+  const View x = swaps.part_of(swaps.x);
   pdl_wait();
   pdl_launch_dependents();
 
-  for (int done = 0; done < count; done += blockDim.x) {
-    const int start = (swaps.is_reversed ? swaps.end - 1 : swaps.first) + direction * done;
-    const int chunk = min(int(blockDim.x), count - done), row = start + direction * int(threadIdx.x);
-    const bool is_used = int(threadIdx.x) < chunk;
-    const int named = is_used ? pivots[row * swaps.pivots_row_stride] : 1;
-    const bool is_valid = 0 < named && named <= swaps.x.rows;  // a caller's may not be, and then gives NaN
-    const int to[2] = {row, is_valid ? named - 1 : row};
-    others[threadIdx.x] = is_valid ? to[1] : -1;
+  for (int done = 0; done < swaps.count; done += blockDim.x) {
+    const int run = min(int(blockDim.x), int(swaps.count) - done), own = done + threadIdx.x;
+    const bool is_used = int(threadIdx.x) < run;
+    Moves moves(swaps.row_of(own), others[threadIdx.x] = is_used ? swaps.other_row_of(own) : -1);
     __syncthreads();
+#pragma unroll 8
+    for (int i = run - 1; i >= 0; --i) moves.undo(swaps.row_of(done + i), others[i]);
 
-    int from[2] = {to[0], to[1]};
-    for (int i = chunk - 1; i >= 0; --i) {
-      const int one = start + direction * i, other = others[i];
-      UNROLLED for (int& source : from) source = source == one ? other : source == other && other >= 0 ? one : source;
-    }
-
-    for (int column = 0; column < columns; column += kAtOnce) {
-      Real* corner = x.data + (first_column + column) * x.column_stride;
+    for (int column = 0; column < x.columns; column += kAtOnce) {
       Real moved[2][kAtOnce];
       const auto for_each_move = [&](auto visit) {
         UNROLLED for (int i = 0; i < 2; ++i)
           UNROLLED for (int c = 0; c < kAtOnce; ++c)
-            if (is_used && from[i] != to[i] && column + c < columns)
-              visit(i, moved[i][c], corner + c * x.column_stride);
+            if (is_used && moves.from[i] != moves.to[i] && column + c < x.columns) visit(i, moved[i][c], column + c);
       };
-      for_each_move([&](int i, Real& own, Real* top) {
-        own = from[i] < 0 ? not_a_number() : top[from[i] * x.row_stride];
+      for_each_move([&](int i, Real& own, int c) {
+        own = moves.from[i] < 0 ? not_a_number() : *x.address(moves.from[i], c);
       });
       __syncthreads();
-      for_each_move([&](int i, Real& own, Real* top) { top[to[i] * x.row_stride] = own; });
+      for_each_move([&](int i, Real& own, int c) { *x.address(moves.to[i], c) = own; });
     }
     __syncthreads();
   }

@@ -1,30 +1,36 @@
 """Which kernel factors a panel, how wide that may be, and its launch."""
 
 from functools import partial
+from itertools import accumulate
 from typing import Annotated, NamedTuple
 
 import torch
 
 from trilith._jit.arguments import ALIGNMENT, Pointer, Workspace
 from trilith._jit.device import KIB, DeviceInfo
-from trilith._jit.kernel import Kernel, Launch
+from trilith._jit.kernel import Launch
 from trilith._jit.program import Program
-from trilith._kernels.launches import WARP, kernel_of
+from trilith._kernels.block_group import BlockGroup, BlockGroups, largest_cluster, largest_group
+from trilith._kernels.launches import WARP, kernel_of, share_of
 from trilith._kernels.lines import Lines
 from trilith._kernels.tile_graph import COUNTER_WORDS
 from trilith._kernels.views import Views
-from trilith._rounding import divide_up, next_power_of_2, round_up
+from trilith._rounding import divide_up, round_up
 
-_MAX_WIDTH = 128
-_MAX_DEPTH_IN_BLOCK = 16
-_DEPTHS_ACROSS_BLOCKS = 8, 32
-_MAX_WARPS = 16
-_HELD_BYTES = 256  # of its columns, by a thread of a block that has all its warps
+WIDTHS = {torch.float32: 128, torch.float64: 64}
+"""Of a panel that is not the whole matrix."""
+
+_SLAB_BYTES = 128
+_OFFER_BYTES = ALIGNMENT + _SLAB_BYTES
+_DEPTHS, _MOST_WARPS = (1, 2, 4), 8
+_SCHEDULERS = 4  # of an SM. Further warps only take turns
+_MAX_ROWS_ALONE = 512  # up to here, an exchange at each step would cost more than other SMs save
+_LEAST_SHARE = 128  # of the rows, for a thread block of a cluster
 _IN_MEMORY_THREADS = 1024
 
 
 class LuPanel(NamedTuple):
-    """The argument of the kernels that factor a panel."""
+    """What every kernel that factors a panel is given."""
 
     a: Views
     lu: Views
@@ -34,57 +40,98 @@ class LuPanel(NamedTuple):
     first: int  # the row and column of its corner in the whole matrix
     is_pivoted: int
     batch: int
-    counters: Annotated[Pointer | int, "int*"] = 0  # of tickets, and then of each matrix's published columns
 
 
-def is_in_block(rows: int) -> bool:
-    """Whether a thread block takes a whole panel, and so also makes its swaps."""
-    return rows <= WARP * _MAX_DEPTH_IN_BLOCK
+class LuInRegisters(NamedTuple):
+    """The argument of in_registers.cu. The offsets are into shared memory."""
+
+    panel: LuPanel
+    groups: BlockGroups
+    upper_offset: int
+    tile_offset: int
+    origins_offset: int
 
 
-def widest_panel(rows: int, dtype: torch.dtype, device: DeviceInfo) -> int:
-    """A power of two."""
-    if not is_in_block(rows):
-        return _MAX_WIDTH
-    _, owned, most_warps, team_bytes = _in_block_shape(rows, dtype)
-    return min(_MAX_WIDTH, owned << min(most_warps, device.shared_memory // team_bytes).bit_length() - 1)
+class LuInMemory(NamedTuple):
+    """The argument of in_memory.cu."""
+
+    panel: LuPanel
+    counters: Annotated[Pointer, "int*"]  # of tickets, and then of each matrix's published columns
+
+
+class Deal(NamedTuple):
+    """How in_registers.cu deals a panel's rows among threads."""
+
+    group: BlockGroup
+    depth: int
+    warps: int
+    is_resident: bool
+
+    def offsets(self, panel: LuPanel) -> list[int]:
+        """Where each part of shared memory ends."""
+        size = panel.a.data.dtype.itemsize
+        slab, rows = _SLAB_BYTES // size, panel.a.rows if self.is_resident else self.depth * self.warps * WARP
+        columns = round_up(panel.a.columns, slab)
+        fixed = 2 * _MOST_WARPS * _OFFER_BYTES + self.group.inbox_bytes
+        upper = slab * columns * size * (columns > slab)
+        tile = (rows | 1) * (columns if self.is_resident else slab) * size
+        return [*accumulate((fixed, upper, tile, 4 * (round_up(rows, slab) if self.is_resident else columns)))]
+
+
+def makes_its_swaps(panel: LuPanel, device: DeviceInfo) -> bool:
+    """Whether shared memory holds it whole. Otherwise `a` must be `lu`, column-major, and no wider than tall."""
+    deal = _deal(panel, device)
+    return _is_in_warp(panel) or (deal is not None and deal.is_resident)
 
 
 def panel_program(panel: LuPanel, device: DeviceInfo) -> Program:
-    """Unless it is in a thread block, `a` is `lu`, and has no more columns than rows."""
-    rows, columns, dtype = panel.a.rows, panel.a.columns, panel.a.data.dtype
-
-    def kernel(name: str, **defines: int) -> Kernel:
-        source, entry = f"_ops/getrf/{name}.cu", f"lu_{name}"
-        return kernel_of(source, entry, LuPanel, dtype, device, COUNTER_WORDS=COUNTER_WORDS, **defines)
-
-    def launch(name: str, blocks: int, threads: int, shared_bytes: int, **defines: int) -> Launch:
-        return Launch(kernel(name, **defines), panel.batch * blocks, threads, shared_bytes)
-
-    if is_in_block(rows) and max(rows, columns) <= WARP and not panel.first:
-        lines = Lines.of(max(rows, columns), dtype)
-        return Program(lines.launch(partial(kernel, "in_warp"), panel.batch, 2 * lines.length).given(panel))
-
-    if is_in_block(rows):
-        depth, owned, most_warps, team_bytes = _in_block_shape(rows, dtype)
-        warps = divide_up(columns, owned)
-        defines = {"DEPTH": depth, "OWNED": owned, "MOST_WARPS": most_warps, "TEAM_BYTES": team_bytes}
-        return Program(launch("in_block", 1, warps * WARP, warps * team_bytes, **defines).given(panel))
-
-    if depth := next((depth for depth in _DEPTHS_ACROSS_BLOCKS if rows <= depth * WARP * _MAX_WARPS), 0):
-        owned, threads = _HELD_BYTES // dtype.itemsize // depth, round_up(max(_MAX_WIDTH, divide_up(rows, depth)), WARP)
-        defines = {"DEPTH": depth, "OWNED": owned, "MOST_WARPS": _MAX_WARPS}
-        spread = launch("across_blocks", divide_up(columns, owned), threads, KIB, **defines)
+    """One launch, after any clearing."""
+    dtype, zeroed = panel.a.data.dtype, Workspace(is_zeroed=True)
+    if _is_in_warp(panel):
+        kernel_with = partial(kernel_of, "_ops/getrf/in_warp.cu", "lu_in_warp", LuPanel, dtype, device)
+        lines = Lines.of(max(panel.a.rows, panel.a.columns), dtype)
+        launch = lines.launch(kernel_with, panel.batch, 2 * lines.length).given(panel)
+    elif deal := _deal(panel, device):
+        defines = {"DEPTH": deal.depth, "IS_RESIDENT": int(deal.is_resident), **deal.group.defines}
+        kernel = kernel_of("_ops/getrf/in_registers.cu", "lu_in_registers", LuInRegisters, dtype, device, **defines)
+        *offsets, shared_bytes = deal.offsets(panel)
+        launch, groups = deal.group.launch(kernel, panel.batch, deal.warps * WARP, shared_bytes, zeroed)
+        launch = launch.given(LuInRegisters(panel, groups, *offsets))
     else:
-        spread = launch("in_memory", columns, _IN_MEMORY_THREADS, 3 * KIB, THREADS=_IN_MEMORY_THREADS, WIDTH=_MAX_WIDTH)
-    zeroed = Workspace(is_zeroed=True)
-    counters = zeroed.take(torch.int32, (1 + panel.batch) * COUNTER_WORDS)
-    return Program(spread.given(panel._replace(counters=counters)), workspaces=[zeroed])
+        defines = {"THREADS": _IN_MEMORY_THREADS, "WIDTH": WIDTHS[dtype], "COUNTER_WORDS": COUNTER_WORDS}
+        kernel = kernel_of("_ops/getrf/in_memory.cu", "lu_in_memory", LuInMemory, dtype, device, **defines)
+        argument = LuInMemory(panel, zeroed.take(torch.int32, (1 + panel.batch) * COUNTER_WORDS))
+        launch = Launch(kernel, panel.batch * panel.a.columns, _IN_MEMORY_THREADS, 3 * KIB).given(argument)
+    return Program(launch, workspaces=[zeroed])
 
 
-def _in_block_shape(rows: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
-    """A lane's rows, a warp's columns, the most warps that have registers for those, and each one's shared memory."""
-    depth = next_power_of_2(divide_up(rows, WARP))
-    owned = min(8, 2 * _HELD_BYTES // dtype.itemsize // depth)
-    most_warps = _MAX_WARPS if owned * depth * dtype.itemsize <= _HELD_BYTES else _MAX_WARPS // 2
-    return depth, owned, most_warps, owned * ((2 + depth * WARP) * dtype.itemsize + ALIGNMENT)
+def _is_in_warp(panel: LuPanel) -> bool:
+    return max(panel.a.rows, panel.a.columns) <= WARP and not panel.first
+
+
+def _deal(panel: LuPanel, device: DeviceInfo) -> Deal | None:
+    """Among the fewest thread blocks that are worth it and have room. None if the whole GPU has not."""
+    rows, room = panel.a.rows, _room_to_reside(panel, device)
+    least = max(_worthwhile_blocks(panel, device), divide_up(rows, _DEPTHS[-1] * _MOST_WARPS * WARP))
+    for blocks in range(least, largest_group(device) + 1):
+        share = divide_up(rows, blocks)
+        depth = next((depth for depth in _DEPTHS if share <= depth * _SCHEDULERS * WARP), _DEPTHS[-1])
+        deal = Deal(BlockGroup(blocks, _OFFER_BYTES, device), depth, divide_up(share, depth * WARP), blocks == 1)
+        deal = deal if deal.is_resident and deal.offsets(panel)[-1] <= room else deal._replace(is_resident=False)
+        if deal.offsets(panel)[-1] <= device.shared_memory:
+            return deal
+    return None
+
+
+def _room_to_reside(panel: LuPanel, device: DeviceInfo) -> int:
+    """Where thread blocks queue, an SM should take two, so that one's waits hide behind the other's work."""
+    saves_launches = panel.a.columns > WIDTHS[panel.a.data.dtype]
+    return device.shared_memory if panel.batch <= device.sm_count or saves_launches else share_of(device, 2)
+
+
+def _worthwhile_blocks(panel: LuPanel, device: DeviceInfo) -> int:
+    """Clusters leave some SMs of each GPC over, so they may ask for only seven in eight."""
+    if panel.a.rows <= _MAX_ROWS_ALONE:
+        return 1
+    idle = max(1, device.sm_count * 7 // 8 // panel.batch)
+    return min(idle, largest_cluster(device), divide_up(panel.a.rows, _LEAST_SHARE))

@@ -1,0 +1,104 @@
+// Thread blocks that share a matrix. They run at the same time, so each may wait for the others.
+#include "_kernels/ptx.cuh"
+
+// How they talk: not at all, since there is one; through a cluster's distributed shared memory; or through global
+// memory, in a cooperative launch.
+enum Link { kAlone, kCluster, kGrid };
+constexpr Link kLink = Link(LINK);
+
+// Half is data, and half says which round's it is, as in NCCL's LL protocol. So no flag or fence is needed.
+using Packet = unsigned long long;
+
+struct BlockGroups {
+  FIELDS_OF(BlockGroups, size, arrivals, packets);
+};
+
+// Each block has a `Message` for the others in each round.
+template <class Message> class BlockGroup {
+ public:
+  const int size, rank, number;
+
+  // In shared memory. `size` is known only at the launch, so the messages end it. Rounds use its halves in turn.
+  struct Inbox {
+    Mbarrier filled[2];
+    Message* messages() { return reinterpret_cast<Message*>(this + 1); }
+  };
+
+  BlockGroup(const BlockGroups& groups, Inbox& inbox)
+      : size(kLink == kAlone ? 1 : groups.size), rank(blockIdx.x % size), number(blockIdx.x / size), inbox(inbox),
+        arrivals(groups.arrivals + number * COUNTER_WORDS), packets(groups.packets + number * 2 * size * kPackets) {
+    if constexpr (kLink == kCluster) {
+      if (threadIdx.x < 2) inbox.filled[threadIdx.x].init(1);
+      cluster_sync();
+    }
+  }
+
+  int count() const { return gridDim.x / size; }
+
+  // After it, each thread sees what any has written to global memory.
+  void sync() {
+    if constexpr (kLink == kCluster) return cluster_sync();
+    __syncthreads();
+    if constexpr (kLink == kGrid) {
+      const int awaited = ++syncs * size;
+      if (threadIdx.x == 0) {
+        __threadfence(), atomicAdd(arrivals, 1);
+        while (load_acquire(arrivals) < awaited) continue;
+      }
+      __syncthreads();
+    }
+  }
+
+  // The first kBytes of every block's message, by rank. `own` is in shared memory. Two calls need a barrier between.
+  template <int kBytes> const Message* all_gather(const Message& own) {
+    const unsigned half = rounds % 2, phase = rounds++ / 2;
+    Message* all = inbox.messages() + half * size;
+    if constexpr (kLink == kCluster) {
+      constexpr unsigned kWords = kBytes / sizeof(uint4);
+      auto& filled = inbox.filled[half];
+#pragma unroll 1
+      for (unsigned i = threadIdx.x; i < size * kWords; i += blockDim.x)
+        filled.st_async(i / kWords, &part_of<uint4>(all[rank], i % kWords), part_of<const uint4>(own, i % kWords));
+      if (threadIdx.x == 0) filled.arrive_expect_tx(size * kBytes);
+      filled.wait(phase);
+    } else {
+      constexpr unsigned kUsed = kBytes / sizeof(unsigned);
+      Packet* posted = packets + half * size * kPackets;
+      for (unsigned i = threadIdx.x; i < kUsed; i += blockDim.x)
+        store_relaxed(posted + rank * kPackets + i, Packet(rounds) << 32 | part_of<const unsigned>(own, i));
+      receive<kUsed>(all, posted);
+      __syncthreads();
+    }
+    return all;
+  }
+
+ private:
+  static constexpr int kPackets = sizeof(Message) / sizeof(unsigned), kAtOnce = 4;
+  Inbox& inbox;
+  int* const arrivals;
+  Packet* const packets;
+  unsigned rounds = 0;
+  int syncs = 0;
+
+  template <class Part, class Whole> static Part& part_of(Whole& message, unsigned index) {
+    return reinterpret_cast<Part*>(&message)[index];
+  }
+
+  template <unsigned kUsed> void receive(Message* all, const Packet* posted) const {
+    const unsigned end = size * kUsed;
+#pragma unroll 1
+    for (unsigned first = threadIdx.x; first < end; first += kAtOnce * blockDim.x) {
+      Packet got[kAtOnce];
+      const auto for_each_packet = [&](auto visit) {
+        UNROLLED for (int k = 0; k < kAtOnce; ++k)
+          if (const unsigned i = first + k * blockDim.x; i < end) visit(got[k], i / kUsed, i % kUsed);
+      };
+      for (bool is_stale = true; is_stale;) {
+        is_stale = false;
+        for_each_packet([&](Packet& packet, int from, int i) { packet = load_relaxed(posted + from * kPackets + i); });
+        for_each_packet([&](Packet packet, int, int) { is_stale |= packet >> 32 != rounds; });
+      }
+      for_each_packet([&](Packet packet, int from, int i) { part_of<unsigned>(all[from], i) = packet; });
+    }
+  }
+};
