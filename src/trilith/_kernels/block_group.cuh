@@ -56,10 +56,15 @@ template <class Message> class BlockGroup {
     if constexpr (kLink == kCluster) {
       constexpr unsigned kWords = kBytes / sizeof(uint4);
       auto& filled = inbox.filled[half];
+      constexpr unsigned kLanes = 8, kEach = (kWords + kLanes - 1) / kLanes;  // for each receiver
+      const auto index_of = [&](int i) { return thread % kLanes + i * kLanes; };
+      uint4 words[kEach];
+      UNROLLED for (int i = 0; i < kEach; ++i) words[i] = part_of<const uint4>(own, min(index_of(i), kWords - 1));
 #pragma unroll 1
-      for (unsigned i = threadIdx.x; i < size * kWords; i += blockDim.x)
-        filled.st_async(i / kWords, &part_of<uint4>(all[rank], i % kWords), part_of<const uint4>(own, i % kWords));
-      if (threadIdx.x == 0) filled.arrive_expect_tx(size * kBytes);
+      for (unsigned to = thread / kLanes; to < size; to += blockDim.x / kLanes)
+        UNROLLED for (int i = 0; i < kEach; ++i)
+          if (index_of(i) < kWords) filled.st_async(to, &part_of<uint4>(all[rank], index_of(i)), words[i]);
+      if (thread == 0) filled.arrive_expect_tx(size * kBytes);
       filled.wait(phase);
     } else {
       constexpr unsigned kUsed = kBytes / sizeof(unsigned);
@@ -77,6 +82,7 @@ template <class Message> class BlockGroup {
   Inbox& inbox;
   int* const arrivals;
   Packet* const packets;
+  const unsigned thread = from_lane(lane(), threadIdx.x);  // or the compiler would fetch it again in each round
   unsigned rounds = 0;
   int syncs = 0;
 

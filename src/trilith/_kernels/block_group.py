@@ -8,6 +8,7 @@ import torch
 from trilith._jit.arguments import ALIGNMENT, Pointer, Workspace
 from trilith._jit.device import DeviceInfo
 from trilith._jit.kernel import PORTABLE_CLUSTER, Kernel, Launch
+from trilith._kernels.launches import share_of
 from trilith._kernels.tile_graph import COUNTER_WORDS
 
 _MOST_GPCS = 8  # a cluster lies within one, and SMs come in pairs
@@ -68,6 +69,8 @@ class BlockGroup(NamedTuple):
         self, kernel: Kernel, batch: int, threads: int, shared_bytes: int, zeroed: Workspace
     ) -> tuple[Launch, BlockGroups]:
         """A cooperative launch has only as many groups as fit at once, which go through the batch."""
+        if batch * self.size <= self.device.sm_count:  # under PDL they would crowd onto the SMs that are free first
+            shared_bytes = max(shared_bytes, share_of(self.device, 2) + ALIGNMENT)
         if self.link is not Link.GRID:
             return Launch(kernel, batch * self.size, threads, shared_bytes, cluster=self.size), BlockGroups(self.size)
         groups = min(batch, self.device.sm_count // self.size)

@@ -20,6 +20,7 @@ from trilith._rounding import divide_up, round_up
 from trilith._tensor.folding import Operand, Operands
 from trilith._torch.operation import launch
 
+_MAX_BLOCK = 1 << 20
 _MINUS_ONE = Operand(Number(-1.0))
 
 
@@ -74,7 +75,7 @@ class _Recursion:
         if panel := self._panel(columns):
             yield panel_program(panel, self._device)
             return
-        half = round_up(divide_up(len(columns), 2), WIDTHS[self._lu.dtype])
+        half = min(round_up(divide_up(len(columns), 2), WIDTHS[self._lu.dtype]), _MAX_BLOCK)
         left, right = columns[:half], columns[half:]
         yield from self._factor(left)
         yield from self._update(right, left)

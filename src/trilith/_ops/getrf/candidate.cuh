@@ -54,13 +54,13 @@ struct Candidate {
 // Below a zero pivot all is zero too, unless rows are not pivoted. Then it stays as it is, as in LAPACK.
 template <int kCount> void divide(Real (&entries)[kCount], Real pivot) {
   constexpr Real kMost = kIs<float> ? 0x1p90 : 0x1p900;
-  if (__builtin_expect(1 / kMost < fabs(pivot) && fabs(pivot) < kMost, true)) {
-    const Real reciprocal = kIs<float> ? estimate_reciprocal(pivot) : 1 / pivot;
-    UNROLLED for (Real& entry : entries) {
-      const Real estimate = entry * reciprocal;
-      entry = fma(fma(-estimate, pivot, entry), reciprocal, estimate);
-    }
-  } else if (pivot != 0) {
-    UNROLLED for (Real& entry : entries) entry /= pivot;
+  const Real reciprocal = kIs<float> ? estimate_reciprocal(pivot) : 1 / pivot;
+  Real quotients[kCount];
+  UNROLLED for (int i = 0; i < kCount; ++i) {
+    const Real estimate = entries[i] * reciprocal;
+    quotients[i] = fma(fma(-estimate, pivot, entries[i]), reciprocal, estimate);
   }
+  if (__builtin_expect(!(1 / kMost < fabs(pivot) && fabs(pivot) < kMost), false))
+    UNROLLED for (int i = 0; i < kCount; ++i) quotients[i] = pivot != 0 ? entries[i] / pivot : entries[i];
+  UNROLLED for (int i = 0; i < kCount; ++i) entries[i] = quotients[i];
 }

@@ -6,7 +6,8 @@
 #include "_kernels/tile.cuh"
 #include "_ops/getrf/panel.cuh"
 
-constexpr int kDepth = DEPTH, kMostWarps = 8;
+constexpr int kDepth = DEPTH, kWarps = WARPS;  // at most
+constexpr bool kHasKeys = kWarps == 4;  // so few are compared sooner than a warp's reductions would end
 constexpr int kSlab = 128 / sizeof(Real), kQuarter = kSlab / 4;
 
 // Whether the tile has the whole panel, whose rows are then written where the swaps put them. Otherwise it has one
@@ -29,6 +30,19 @@ struct Offer {
   Line line;  // from the step's column on
 };
 
+// The larger the better. The offer's number rides in the lowest byte.
+struct alignas(2 * sizeof(Real)) Key {
+  unsigned rest;
+  Candidate::Bits magnitude;
+
+  static Key of(Candidate::Bits magnitude, unsigned position, int number) { return {~position << 8 | number, magnitude}; }
+
+  bool operator>(const Key& other) const {
+    if constexpr (kIs<float>) return (Packet(magnitude) << 32 | rest) > (Packet(other.magnitude) << 32 | other.rest);
+    return (magnitude > other.magnitude) | (magnitude == other.magnitude & rest > other.rest);
+  }
+};
+
 struct LuInRegisters {
   FIELDS_OF(LuInRegisters, panel, groups, upper_offset, tile_offset, origins_offset);
 };
@@ -36,11 +50,17 @@ struct LuInRegisters {
 using Group = BlockGroup<Offer>;
 
 struct SharedStorage {
-  Offer offers[2][kMostWarps];  // two sets in turn, which saves a barrier a step
+  Run<Key, 4> keys[2];  // two sets in turn, which saves a barrier a step
+  Offer offers[2][kWarps];
   Group::Inbox inbox;
 
   template <class T> T* at(int offset) { return reinterpret_cast<T*>(reinterpret_cast<char*>(this) + offset); }
 };
+
+inline int best_of(const Run<Key, 4> keys) {
+  const auto better = [](Key one, Key other) { return one > other ? one : other; };
+  return better(better(keys.at[0], keys.at[1]), better(keys.at[2], keys.at[3])).rest & 0xff;
+}
 
 // A number rides in the position's lowest byte.
 inline const Offer& best_of(const Offer* offers, int count) {
@@ -90,6 +110,7 @@ class Factorisation {
   int first, zero = -1;  // the slab's first column, and the first step with a zero pivot
   unsigned positions[kDepth];
   Line rows[kDepth];
+  Candidate of_warp;
 
   int row_of(int r) const { return top + own_top + r * kWarp; }
   bool is_open(int r) const { return positions[r] != kSpent; }
@@ -101,39 +122,39 @@ class Factorisation {
     return kIsResident ? tile.at(row, column) : lu.data[row + column * lu.column_stride];
   }
 
-  // `visit(r, k, entry)` for the thread's rows in a slab of the panel. The tile has whole slabs.
+  // `visit(r, k, whether the column exists, entry)` for the thread's rows in a slab. The tile has whole slabs, and
+  // otherwise the last column stands for those that are missing.
   template <class Visit> void for_each_own(int column, Visit visit) {
     // The shuffle hides the stride, or the compiler would keep each column's address in registers.
     const auto stride = [&] {
       if constexpr (kIsResident) return uniform(tile.pitch);
       else return from_lane(0, lu.column_stride);
     }();
+    const int count = kIsResident ? kSlab : lu.columns - column;
     Real* own = &entry(row_of(0), column);
-    UNROLLED for (int k = 0; k < kSlab; ++k, own += stride) {
-      if (!kIsResident && column + k == lu.columns) break;
-      UNROLLED for (int r = 0; r < kDepth; ++r) visit(r, k, own[r * kWarp]);
+    UNROLLED for (int k = 0; k < kSlab; ++k) {
+      UNROLLED for (int r = 0; r < kDepth; ++r) visit(r, k, k < count, own[r * kWarp]);
+      if (k + 1 < count) own += stride;
     }
   }
 
   void load(int column) {
-    UNROLLED for (Line& row : rows) row = {};
-    for_each_own(column, [&](int r, int k, Real& own) {
-      if (is_open(r)) rows[r].at[k] = own;
-    });
+    for_each_own(column, [&](int r, int k, bool, Real& own) { rows[r].at[k] = is_open(r) ? own : 0; });
   }
 
   void factor_slab() {
     bool were_open[kDepth];
     UNROLLED for (int r = 0; r < kDepth; ++r) were_open[r] = is_open(r);
     Choice kept{};  // of the step that has this lane's number
+    search(first);
     take_steps<kSlab>(kept), take_steps<3 * kQuarter>(kept), take_steps<2 * kQuarter>(kept), take_steps<kQuarter>(kept);
     record(kept);
     __syncthreads();
     if constexpr (!kIsResident) {
       UNROLLED for (int r = 0; r < kDepth; ++r)
         UNROLLED for (int k = 0; k < kSlab; ++k) rows[r].at[k] = in_slab(own_top + r * kWarp, k);
-      for_each_own(first, [&](int r, int k, Real& own) {
-        if (were_open[r]) own = rows[r].at[k];
+      for_each_own(first, [&](int r, int k, bool exists, Real& own) {
+        if (exists && were_open[r]) own = rows[r].at[k];
       });
     }
   }
@@ -151,32 +172,43 @@ class Factorisation {
       Real multipliers[kDepth];
       UNROLLED for (int r = 0; r < kDepth; ++r) multipliers[r] = rows[r].at[0];
       divide(multipliers, above.at[0]);
+      const auto eliminate = [&](int r, int c) { rows[r].at[c - 1] = fma(-multipliers[r], above.at[c], rows[r].at[c]); };
       UNROLLED for (int r = 0; r < kDepth; ++r) {
         positions[r] = positions[r] == pivot.position ? kSpent : positions[r] == step ? pivot.position : positions[r];
+        eliminate(r, 1);
+      }
+      search(step + 1);  // all that follows fills its waits
+      UNROLLED for (int r = 0; r < kDepth; ++r) {
         if (is_open(r)) in_slab(own_top + r * kWarp, k) = multipliers[r];
-        UNROLLED for (int c = 1; c < kLive; ++c) rows[r].at[c - 1] = fma(-multipliers[r], above.at[c], rows[r].at[c]);
+        UNROLLED for (int c = 2; c < kLive; ++c) eliminate(r, c);
       }
       if (lane() == k) kept = pivot;
       const unsigned row_in_block = pivot.row - top;
-      if (k + threadIdx.x < kSlab && (kLink == kAlone || row_in_block < kDepth * blockDim.x))
-        in_slab(row_in_block, k + lane()) = of_lane;
+      if (k + own_top < kSlab && (kLink == kAlone || row_in_block < kDepth * blockDim.x))
+        in_slab(row_in_block, k + own_top) = of_lane;
     }
   }
 
+  void search(unsigned step) {
+    Candidate own[kDepth];
+    UNROLLED for (int r = 0; r < kDepth; ++r)
+      if (positions[r] <= max(step, last_to_search)) own[r] = Candidate::of(rows[r].at[0], positions[r]);
+    of_warp = Candidate::best_in_warp(own);
+  }
+
   template <int kLive> const Offer& best_offer(unsigned step) {
-    Candidate candidates[kDepth];
-    UNROLLED for (int r = 0; r < kDepth; ++r)
-      candidates[r] = positions[r] <= max(step, last_to_search) ? Candidate::of(rows[r].at[0], positions[r]) : Candidate{};
-    const Candidate best = Candidate::best_in_warp(candidates);
     Offer *offers = shared.offers[step % 2], &own = offers[warp];
-    if (lane() == 0) own.choice.magnitude = best.magnitude, own.choice.position = best.position;
+    if (lane() == 0) {
+      if (kHasKeys) shared.keys[step % 2].at[warp] = Key::of(of_warp.magnitude, of_warp.position, warp);
+      own.choice.magnitude = of_warp.magnitude, own.choice.position = of_warp.position;
+    }
     UNROLLED for (int r = 0; r < kDepth; ++r)
-      if (positions[r] == best.position) {
+      if (positions[r] == of_warp.position) {
         own.choice.row = row_of(r);
         reinterpret_cast<Vector<kLive>&>(own.line) = reinterpret_cast<const Vector<kLive>&>(rows[r]);
       }
     __syncthreads();
-    const Offer& of_block = warps == 1 ? own : best_of(offers, warps);
+    const Offer& of_block = kHasKeys ? offers[best_of(shared.keys[step % 2])] : kWarps == 1 ? own : best_of(offers, warps);
     if constexpr (kLink == kAlone) return of_block;
     return best_of(group.all_gather<sizeof(Choice) + kLive * sizeof(Real)>(of_block), group.size);
   }
@@ -242,8 +274,8 @@ class Factorisation {
         }
       }
       if (column == first + kSlab) return;
-      for_each_own(column, [&](int r, int k, Real& own) {
-        if (is_open(r)) own = rows[r].at[k];
+      for_each_own(column, [&](int r, int k, bool exists, Real& own) {
+        if (exists && is_open(r)) own = rows[r].at[k];
       });
     }
   }
@@ -256,9 +288,11 @@ class Factorisation {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kMostWarps * kWarp, kDepth < 4 ? 2 : 1)
+extern "C" __global__ void __launch_bounds__(kWarps * kWarp, (kDepth == 1 ? 16 : kDepth * kWarps == 8 ? 12 : 8) / kWarps)
 lu_in_registers(const __grid_constant__ LuInRegisters arguments) {
   SharedStorage& shared = shared_memory<SharedStorage>();
+  if (threadIdx.x < 2) shared.keys[threadIdx.x] = {};
+  __syncthreads();
   Group group(arguments.groups, shared.inbox);
   pdl_wait();
   pdl_launch_dependents();

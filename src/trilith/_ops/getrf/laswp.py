@@ -18,7 +18,7 @@ from trilith._torch.operation import launch
 
 _THREADS, _STAGING_THREADS = 256, 1024
 _BLOCKS_PER_SM = 4
-_ROWS_TO_STAGE_FOR_A_SWAP = 24  # in order, so many move in the time of the two sectors that a swap touches
+_ROWS_TO_STAGE_FOR_A_SWAP = 12  # in order, so many move in the time of the two sectors that a swap touches
 _WAVES = 1
 _MAX_STAGED_ROWS = (1 << 16) - 1
 _THREAD_BYTES = 128  # of a tile

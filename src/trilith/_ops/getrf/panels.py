@@ -24,6 +24,7 @@ _SLAB_BYTES = 128
 _OFFER_BYTES = ALIGNMENT + _SLAB_BYTES
 _DEPTHS, _MOST_WARPS = (1, 2, 4), 8
 _SCHEDULERS = 4  # of an SM. Further warps only take turns
+_TEAM = 4
 _MAX_ROWS_ALONE = 512  # up to here, an exchange at each step would cost more than other SMs save
 _LEAST_SHARE = 128  # of the rows, for a thread block of a cluster
 _IN_MEMORY_THREADS = 1024
@@ -67,12 +68,17 @@ class Deal(NamedTuple):
     warps: int
     is_resident: bool
 
+    @property
+    def most_warps(self) -> int:
+        """What the kernel is compiled for."""
+        return next(count for count in (1, _SCHEDULERS, _MOST_WARPS) if self.warps <= count)
+
     def offsets(self, panel: LuPanel) -> list[int]:
         """Where each part of shared memory ends."""
         size = panel.a.data.dtype.itemsize
         slab, rows = _SLAB_BYTES // size, panel.a.rows if self.is_resident else self.depth * self.warps * WARP
         columns = round_up(panel.a.columns, slab)
-        fixed = 2 * _MOST_WARPS * _OFFER_BYTES + self.group.inbox_bytes
+        fixed = 2 * (8 * size + self.most_warps * _OFFER_BYTES) + self.group.inbox_bytes
         upper = slab * columns * size * (columns > slab)
         tile = (rows | 1) * (columns if self.is_resident else slab) * size
         return [*accumulate((fixed, upper, tile, 4 * (round_up(rows, slab) if self.is_resident else columns)))]
@@ -92,7 +98,7 @@ def panel_program(panel: LuPanel, device: DeviceInfo) -> Program:
         lines = Lines.of(max(panel.a.rows, panel.a.columns), dtype)
         launch = lines.launch(kernel_with, panel.batch, 2 * lines.length).given(panel)
     elif deal := _deal(panel, device):
-        defines = {"DEPTH": deal.depth, "IS_RESIDENT": int(deal.is_resident), **deal.group.defines}
+        defines = {"DEPTH": deal.depth, "WARPS": deal.most_warps, "IS_RESIDENT": int(deal.is_resident), **deal.group.defines}
         kernel = kernel_of("_ops/getrf/in_registers.cu", "lu_in_registers", LuInRegisters, dtype, device, **defines)
         *offsets, shared_bytes = deal.offsets(panel)
         launch, groups = deal.group.launch(kernel, panel.batch, deal.warps * WARP, shared_bytes, zeroed)
@@ -115,7 +121,8 @@ def _deal(panel: LuPanel, device: DeviceInfo) -> Deal | None:
     least = max(_worthwhile_blocks(panel, device), divide_up(rows, _DEPTHS[-1] * _MOST_WARPS * WARP))
     for blocks in range(least, largest_group(device) + 1):
         share = divide_up(rows, blocks)
-        depth = next((depth for depth in _DEPTHS if share <= depth * _SCHEDULERS * WARP), _DEPTHS[-1])
+        depth = next((depth for depth in _DEPTHS if share <= depth * _TEAM * WARP), _DEPTHS[-1])
+        depth = 2 if WARP < rows <= 2 * WARP else depth  # a lone warp needs no second search
         deal = Deal(BlockGroup(blocks, _OFFER_BYTES, device), depth, divide_up(share, depth * WARP), blocks == 1)
         deal = deal if deal.is_resident and deal.offsets(panel)[-1] <= room else deal._replace(is_resident=False)
         if deal.offsets(panel)[-1] <= device.shared_memory:
@@ -134,4 +141,4 @@ def _worthwhile_blocks(panel: LuPanel, device: DeviceInfo) -> int:
     if panel.a.rows <= _MAX_ROWS_ALONE:
         return 1
     idle = max(1, device.sm_count * 7 // 8 // panel.batch)
-    return min(idle, largest_cluster(device), divide_up(panel.a.rows, _LEAST_SHARE))
+    return min(1 << idle.bit_length() - 1, largest_cluster(device), divide_up(panel.a.rows, _LEAST_SHARE))
