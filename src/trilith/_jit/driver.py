@@ -15,6 +15,7 @@ from trilith._jit.arguments import TensorMap, Values
 from trilith._jit.kernel import PORTABLE_CLUSTER, TENSOR_MAP_WORDS, Launch
 
 _PDL_IN_GRAPHS_SINCE = 12030  # an older driver could not capture a launch with PDL
+_HIGHEST_PRIORITY = -100  # the driver takes the nearest that it has
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _ATTRIBUTES = driver.CUfunction_attribute
 _NO_CONTEXT = driver.CUresult.CUDA_ERROR_INVALID_CONTEXT
@@ -114,6 +115,41 @@ def memset(address: int, nbytes: int, stream: int) -> DriverCall:
     """Zeroes bytes. It costs the host less than `torch.zeros`."""
     arguments = driver.CUdeviceptr(address), 0, nbytes, driver.CUstream(stream)
     return DriverCall(driver.cuMemsetD8Async, arguments, "to clear memory")
+
+
+class Branch(NamedTuple):
+    """A second stream, and the calls by which it waits for the first, and the first for it."""
+
+    stream: int
+    fork: tuple[DriverCall, ...]
+    join: tuple[DriverCall, ...]
+
+
+@functools.cache
+def branch_of(device: int, stream: int) -> Branch:
+    """Each stream has its own, which a capture of that stream takes in. So does each direction's event."""
+
+    def ordering(earlier: int, later: int) -> tuple[DriverCall, ...]:
+        with context_of(device):
+            status, event = driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        if status != _SUCCESS:
+            raise _refusal("an event", device, status)
+        return (
+            DriverCall(driver.cuEventRecord, (event, driver.CUstream(earlier)), "to record an event"),
+            DriverCall(driver.cuStreamWaitEvent, (driver.CUstream(later), event, 0), "to wait for an event"),
+        )
+
+    urgent = new_stream(device, _HIGHEST_PRIORITY)
+    return Branch(urgent, ordering(stream, urgent), ordering(urgent, stream))
+
+
+def new_stream(device: int, priority: int = 0) -> int:
+    """One that does not wait for the default stream."""
+    with context_of(device):
+        status, stream = driver.cuStreamCreateWithPriority(driver.CUstream_flags.CU_STREAM_NON_BLOCKING, priority)
+    if status != _SUCCESS:
+        raise _refusal("a stream", device, status)
+    return int(stream)
 
 
 def queue(calls: Iterable[DriverCall], device: int, is_in_context: bool = False) -> None:

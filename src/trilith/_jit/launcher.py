@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trilith._jit.device import DeviceInfo, describe_gpu
 from trilith._jit.kernel import Kernel
-from trilith._jit.program import Memset, Program
+from trilith._jit.program import Mark, Memset, Program
 from trilith._jit.toolchain import bindings_version
 from trilith._jit.triton_kernel import TritonKernel
 
@@ -53,13 +53,18 @@ class Launcher:
             self._loaded.popitem()[1].unload()
 
     def _bind(self, program: Program, device: int, values: tuple[int, ...], workspace: int, stream: int) -> list[Any]:
-        named = program.by_name(values, workspace)
-        return [
-            _driver().memset(named[step.start.name] + step.start.offset, step.nbytes, stream)
-            if isinstance(step, Memset)
-            else self._load(step.kernel, device).bind(step, named, stream)
-            for step in program.steps
-        ]
+        named, driver, target = program.by_name(values, workspace), _driver(), stream
+        calls = []
+        for step in program.steps:
+            if isinstance(step, Mark):
+                branch = driver.branch_of(device, stream)
+                calls += {Mark.FORK: branch.fork, Mark.JOIN: branch.join}.get(step, ())
+                target = branch.stream if step is Mark.URGENT else stream
+            elif isinstance(step, Memset):
+                calls.append(driver.memset(named[step.start.name] + step.start.offset, step.nbytes, target))
+            else:
+                calls.append(self._load(step.kernel, device).bind(step, named, target))
+        return calls
 
     def _load(self, kernel: Kernel | TritonKernel, device: int) -> Any:
         if loaded := self._loaded.get((kernel, device)):  # without the lock, which a compilation holds for long

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum
 from typing import Annotated, NamedTuple
 
 import torch
@@ -30,7 +31,13 @@ class Memset(NamedTuple):
     nbytes: int
 
 
-Step = Launch | TritonLaunch | Memset
+class Mark(Enum):
+    """Steps between the first two run beside those between the last two, which have a stream of higher priority."""
+
+    FORK, URGENT, JOIN = range(3)
+
+
+Step = Launch | TritonLaunch | Memset | Mark
 
 
 class Program:
@@ -54,7 +61,7 @@ class Program:
                 self.steps.append(part)
         self.steps[:0] = [_clearing(workspace, self.steps[0]) for workspace in zeroed]
         self.workspace_bytes: int = own_bytes + inner_bytes
-        self.launches = [step for step in self.steps if not isinstance(step, Memset)]
+        self.launches = [step for step in self.steps if isinstance(step, Launch | TritonLaunch)]
         used: set[Name] = {step.start.name for step in self.steps if isinstance(step, Memset)}
         used = used.union(*(launch.words.names() for launch in self.launches))
         self.names = sorted(name for name in used if isinstance(name, str))
@@ -64,9 +71,17 @@ class Program:
     def only_if(self, condition: Pointer) -> "Program":
         """The same, but if this int is zero when its turn comes, it writes nothing outside its own workspace."""
         assert all(step.start.name in self._offsets for step in self.steps if isinstance(step, Memset))
-        conditional = Program(*(step if isinstance(step, Memset) else step.only_if(condition) for step in self.steps))
+        conditional = Program(*(x if isinstance(x, Memset | Mark) else x.only_if(condition) for x in self.steps))
         conditional._offsets, conditional.workspace_bytes = self._offsets, self.workspace_bytes
         return conditional
+
+    def beside(self, other: "Program") -> "Program":
+        """Both at once, this one first where they compete. Neither has branches, or touches what the other writes."""
+        assert not any(isinstance(step, Mark) for step in (*self.steps, *other.steps))
+        both = Program(Mark.FORK, other, Mark.URGENT, self, Mark.JOIN)
+        both._offsets |= {workspace: other.workspace_bytes + offset for workspace, offset in self._offsets.items()}
+        both.workspace_bytes = other.workspace_bytes + self.workspace_bytes
+        return both
 
     def picker(self, places: Mapping[str, int]) -> Callable[[Sequence[int]], tuple[int, ...]]:
         """From a run's values, each at its name's place, to the tuple that the launcher takes."""

@@ -10,8 +10,7 @@ from collections import defaultdict
 from cuda.bindings import driver
 from torch.cuda import ExternalStream, Stream
 
-from trilith._errors import LaunchError
-from trilith._jit.driver import context_of
+from trilith._jit.driver import new_stream
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 
@@ -21,7 +20,7 @@ _idle: defaultdict[int, list[Stream]] = defaultdict(list)  # never destroyed, si
 def lend(count: int, device: int, borrower: object) -> list[Stream]:
     """Streams that are the borrower's alone, for as long as it lives. One thread at a time may ask."""
     idle = _idle[device]
-    lent = [idle.pop() if idle else _new_stream(device) for _ in range(count)]
+    lent = [idle.pop() if idle else ExternalStream(new_stream(device), device) for _ in range(count)]
     weakref.finalize(borrower, idle.extend, lent[::-1])
     return lent
 
@@ -38,11 +37,3 @@ def start_capture_afresh(stream: Stream) -> None:
     if status == _SUCCESS:
         driver.cuGraphDestroy(graph)
     driver.cuStreamBeginCapture(stream.cuda_stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-
-
-def _new_stream(device: int) -> Stream:
-    with context_of(device):
-        status, stream = driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-    if status != _SUCCESS:
-        raise LaunchError(f"the CUDA driver gave no stream on cuda:{device}: {status.name}")
-    return ExternalStream(int(stream), device)

@@ -31,6 +31,14 @@ template <class T> void store_streamed(T* to, T value) {
 inline int row_start(unsigned row) { return row * (row + 1) / 2; }
 template <class Part> Part* row_of(Part* triangle, int row) { return triangle + row_start(row); }
 
+inline int exponent_of(float x) { return (__float_as_int(x) >> 23 & 0xff) - 127; }
+inline int exponent_of(double x) { return (__double_as_longlong(x) >> 52 & 0x7ff) - 1023; }
+
+inline Real power_of_two(int exponent) {
+  if constexpr (kIs<double>) return __longlong_as_double(Index(exponent + 1023) << 52);
+  else return __int_as_float((exponent + 127) << 23);
+}
+
 inline bool is_finite(Real x) { return x - x == 0; }
 
 inline Real not_a_number() { return __int_as_float(0x7fffffff); }

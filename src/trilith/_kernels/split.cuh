@@ -10,14 +10,6 @@
 // With S = diag(scales), the kernels factor S A S, whose factor is S L. Since |L[i, j]| <= sqrt(A[i, i]),
 // the diagonal alone says how far each row may be scaled up. That also keeps pivots normal.
 
-inline int exponent_of(float x) { return (__float_as_int(x) >> 23 & 0xff) - 127; }
-inline int exponent_of(double x) { return (__double_as_longlong(x) >> 52 & 0x7ff) - 1023; }
-
-inline Real power_of_two(int exponent) {
-  if constexpr (kIs<double>) return __longlong_as_double(Index(exponent + 1023) << 52);
-  else return __int_as_float((exponent + 127) << 23);
-}
-
 // Scaled rows have norms from 2^44 to 2^45: as large as TF32's products allow, so that few rows would have to shrink.
 constexpr int kScaledTop = 44;
 constexpr Real kScaledUnit = IS_SPLIT ? 0x1p30 : 1;  // what a 1 stands for once they are packed

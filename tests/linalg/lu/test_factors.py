@@ -20,8 +20,7 @@ from trilith._ops.getrf import build, panels
 @pytest.fixture(params=["resident", "alone", "cluster", "grid", "in_memory"])
 def panel_kernel(request, monkeypatch):
     """Sends every panel one way. Panels are narrow, so that small matrices have several, each of two slabs."""
-    monkeypatch.setattr(panels, "WIDTHS", widths := {torch.float32: 34, torch.float64: 18})
-    monkeypatch.setattr(build, "WIDTHS", widths)
+    monkeypatch.setattr(panels, "_WIDTHS", {torch.float32: 34, torch.float64: 18})
     monkeypatch.setattr(panels, "_IN_MEMORY_THREADS", 64)
     if request.param != "resident":
         monkeypatch.setattr(panels, "_room_to_reside", lambda *_: 0)
@@ -49,6 +48,13 @@ def assert_like_lapack(a):
 
 @pytest.mark.parametrize("shape", [(2, 1, 1), (3, 37, 37), (300, 19), (2, 21, 50)], ids=str)
 def test_float64_has_lapack_s_factors(device, panel_kernel, shape):
+    assert_like_lapack(torch.randn(shape, dtype=torch.float64, device=device))
+
+
+@pytest.mark.parametrize("panel_kernel", ["resident", "cluster"], indirect=True)
+@pytest.mark.parametrize("shape", [(90, 83), (2, 61, 75)], ids=str)
+def test_looking_ahead_gives_lapack_s_factors(device, panel_kernel, monkeypatch, shape):
+    monkeypatch.setattr(build, "_look_ahead_block", lambda *_: 20)
     assert_like_lapack(torch.randn(shape, dtype=torch.float64, device=device))
 
 

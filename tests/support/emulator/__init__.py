@@ -13,7 +13,7 @@ from support.emulator.interpreter import interpret
 from trilith._jit.disk_cache import cached
 from trilith._jit.kernel import TENSOR_MAP_WORDS
 from trilith._jit.launcher import Launcher
-from trilith._jit.program import Memset
+from trilith._jit.program import Mark, Memset
 from trilith._jit.triton_kernel import TritonLaunch
 
 HERE = Path(__file__).parent
@@ -46,7 +46,7 @@ class Emulator(Launcher):
     def queue(self, program, device, picked, workspace, stream):
         values = program.by_name(picked, workspace)
         ctypes.memset(workspace, NAN_BYTE, program.workspace_bytes)  # or it may hold an earlier call's right answers
-        for launch in program.steps:
+        for launch in self.in_some_order(program.steps):
             if isinstance(launch, Memset):
                 ctypes.memset(values[launch.start.name] + launch.start.offset, 0, launch.nbytes)
                 continue
@@ -56,6 +56,16 @@ class Emulator(Launcher):
                 interpret(launch, values, self.seed)
             else:
                 self.emulate(launch, launch.fields(values, encode_tensor_map))
+
+    def in_some_order(self, steps):
+        """Of two branches, either may run first."""
+        parts = [[]]
+        for step in steps:
+            parts.append([]) if isinstance(step, Mark) else parts[-1].append(step)
+        for other in range(1, len(parts), 3):
+            if (self.seed + other) % 2:
+                parts[other : other + 2] = parts[other + 1], parts[other]
+        return [step for part in parts for step in part]
 
     def emulate(self, launch, fields):
         assert launch.shared_bytes <= self.describe(0).shared_memory

@@ -16,7 +16,7 @@
 #define gridDim host::grid_size
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
-using std::exp, std::fabs, std::fma, std::frexp, std::ldexp, std::log, std::max, std::min, std::sqrt;
+using std::exp, std::fabs, std::fma, std::fmax, std::fmin, std::frexp, std::ldexp, std::log, std::max, std::min, std::sqrt;
 
 inline void __syncthreads() { host::arrive(0, blockDim.x, true); }
 inline void __syncwarp() { host::suspend(host::State::at_warp_barrier); }

@@ -34,6 +34,11 @@ struct Strip {
     for (int left = first + warp_in_block() * kWarp; left < end; left += kWarps * kWarp) {
       a.from(top, left).for_each<kWarp>(
           [&](int row, int column, const double* entry, bool counts) { square[row][column] = counts ? *entry : 0; });
+      if (const int next = left + kWarps * kWarp; next + kWarp <= end && top + kWarp <= a.rows) {
+        const View ahead = a.from(top, next);
+        const double* line = ahead.is_row_major() ? ahead.address(lane(), 0) : ahead.address(0, lane());
+        prefetch_to_l2(line), prefetch_to_l2(line + 16);
+      }
       __syncwarp();
       visit(left, square);
       __syncwarp();

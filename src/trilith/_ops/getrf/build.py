@@ -1,6 +1,7 @@
 """The program of an LU factorisation: it halves the columns until a panel is left, as LAPACK's getrf2 does."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -14,13 +15,13 @@ from trilith._kernels.views import Views
 from trilith._ops.gemm.build import build as gemm
 from trilith._ops.gemm.geam import build_geam
 from trilith._ops.getrf.laswp import RowSwaps, swaps_of
-from trilith._ops.getrf.panels import WIDTHS, LuPanel, makes_its_swaps, panel_program
+from trilith._ops.getrf.panels import LuPanel, makes_its_swaps, panel_program, widest_panel
 from trilith._ops.trsm.build import build as trsm
 from trilith._rounding import divide_up, round_up
 from trilith._tensor.folding import Operand, Operands
 from trilith._torch.operation import launch
 
-_MAX_BLOCK = 1 << 20
+_BLOCK = 2048
 _MINUS_ONE = Operand(Number(-1.0))
 
 
@@ -53,6 +54,10 @@ def restage(LU: Tensor, pivots: Tensor, info: Tensor, A: Tensor, pivot: bool) ->
         result.copy_(even[name])
 
 
+def _look_ahead_block(batch: int, order: int, device: DeviceInfo) -> int:
+    return _BLOCK if order >= 2 * _BLOCK else 0
+
+
 def _views(matrices: Operand) -> Views:
     return Views.of(matrices, matrices.strides[0])
 
@@ -66,16 +71,27 @@ class _Recursion:
 
     def factor_all(self) -> Iterator[Program | Launch]:
         square = range(min(self._rows, self._columns))
-        yield from self._factor(square)
+        block = _look_ahead_block(self._whole.batch, len(square), self._device)
+        yield from self._factor_looking_ahead(square, block) if block else self._factor(square)
         beside = range(square.stop, self._columns)
         yield from self._update(beside, square) if beside else self._swap(beside, square)
+
+    def _factor_looking_ahead(self, columns: range, width: int) -> Iterator[Program | Launch]:
+        """Panels leave most SMs idle. So the next block of columns is factored beside the update of all the rest."""
+        blocks = [columns[first : first + width] for first in columns[::width]]
+        yield from self._factor(blocks[0])
+        for done, ahead in pairwise(blocks):
+            urgent, rest = Program(*self._update(ahead, done), *self._factor(ahead)), columns[ahead.stop :]
+            yield urgent.beside(Program(*self._update(rest, done))) if rest else urgent
+        for block in blocks[:-1]:
+            yield from self._swap(block, columns[block.stop :])
 
     def _factor(self, columns: range) -> Iterator[Program | Launch]:
         """A panel may leave its own swaps to the next call of `_swap`."""
         if panel := self._panel(columns):
             yield panel_program(panel, self._device)
             return
-        half = min(round_up(divide_up(len(columns), 2), WIDTHS[self._lu.dtype]), _MAX_BLOCK)
+        half = round_up(divide_up(len(columns), 2), self._width_at(columns))
         left, right = columns[:half], columns[half:]
         yield from self._factor(left)
         yield from self._update(right, left)
@@ -84,10 +100,13 @@ class _Recursion:
 
     def _panel(self, columns: range) -> LuPanel | None:
         """None if they are too many."""
-        if len(columns) > WIDTHS[self._lu.dtype]:
+        if len(columns) > self._width_at(columns):
             return None
         part, first = _views(self._part(range(columns.start, self._rows), columns)), columns.start
         return self._whole._replace(a=part, lu=part, pivots=self._whole.pivots + first, first=first)
+
+    def _width_at(self, columns: range) -> int:
+        return widest_panel(self._whole.batch, self._rows - columns.start, self._lu.dtype, self._device)
 
     def _update(self, columns: range, factored: range) -> Iterator[Program | Launch]:
         """Their swaps, their rows of U, and the Schur complement."""
@@ -101,7 +120,7 @@ class _Recursion:
             yield gemm(self._device, rest, a=upper.mT, b=multipliers, dtype=rest.dtype, alpha=_MINUS_ONE, addend=rest)
 
     def _swap(self, columns: range, factored: range) -> Iterator[Launch]:
-        """The two lie side by side."""
+        """If `factored` is a panel, the two lie side by side."""
         whole, first, panel = self._whole, factored.start, self._panel(factored)
         if panel and not makes_its_swaps(panel, self._device):
             columns = range(min(first, columns.start), max(factored.stop, columns.stop))

@@ -17,14 +17,12 @@ from trilith._kernels.tile_graph import COUNTER_WORDS
 from trilith._kernels.views import Views
 from trilith._rounding import divide_up, round_up
 
-WIDTHS = {torch.float32: 128, torch.float64: 64}
-"""Of a panel that is not the whole matrix."""
-
+_WIDTHS = {torch.float32: 128, torch.float64: 64}
+_NARROW, _MAX_ROWS_WHEN_WIDE = 64, 6144
 _SLAB_BYTES = 128
 _OFFER_BYTES = ALIGNMENT + _SLAB_BYTES
 _DEPTHS, _MOST_WARPS = (1, 2, 4), 8
 _SCHEDULERS = 4  # of an SM. Further warps only take turns
-_TEAM = 4
 _MAX_ROWS_ALONE = 512  # up to here, an exchange at each step would cost more than other SMs save
 _LEAST_SHARE = 128  # of the rows, for a thread block of a cluster
 _IN_MEMORY_THREADS = 1024
@@ -84,6 +82,13 @@ class Deal(NamedTuple):
         return [*accumulate((fixed, upper, tile, 4 * (round_up(rows, slab) if self.is_resident else columns)))]
 
 
+def widest_panel(batch: int, rows: int, dtype: torch.dtype, device: DeviceInfo) -> int:
+    """Of a matrix that has several. Each slab passes over those to its right, in L2 and by one GPC's path to that."""
+    running_bytes = min(batch, 2 * device.sm_count) * rows * _WIDTHS[dtype] * dtype.itemsize
+    is_large = rows > _MAX_ROWS_WHEN_WIDE or running_bytes > device.l2_cache * 3 // 4
+    return min(_WIDTHS[dtype], _NARROW) if is_large else _WIDTHS[dtype]
+
+
 def makes_its_swaps(panel: LuPanel, device: DeviceInfo) -> bool:
     """Whether shared memory holds it whole. Otherwise `a` must be `lu`, column-major, and no wider than tall."""
     deal = _deal(panel, device)
@@ -104,7 +109,7 @@ def panel_program(panel: LuPanel, device: DeviceInfo) -> Program:
         launch, groups = deal.group.launch(kernel, panel.batch, deal.warps * WARP, shared_bytes, zeroed)
         launch = launch.given(LuInRegisters(panel, groups, *offsets))
     else:
-        defines = {"THREADS": _IN_MEMORY_THREADS, "WIDTH": WIDTHS[dtype], "COUNTER_WORDS": COUNTER_WORDS}
+        defines = {"THREADS": _IN_MEMORY_THREADS, "WIDTH": _WIDTHS[dtype], "COUNTER_WORDS": COUNTER_WORDS}
         kernel = kernel_of("_ops/getrf/in_memory.cu", "lu_in_memory", LuInMemory, dtype, device, **defines)
         argument = LuInMemory(panel, zeroed.take(torch.int32, (1 + panel.batch) * COUNTER_WORDS))
         launch = Launch(kernel, panel.batch * panel.a.columns, _IN_MEMORY_THREADS, 3 * KIB).given(argument)
@@ -121,7 +126,7 @@ def _deal(panel: LuPanel, device: DeviceInfo) -> Deal | None:
     least = max(_worthwhile_blocks(panel, device), divide_up(rows, _DEPTHS[-1] * _MOST_WARPS * WARP))
     for blocks in range(least, largest_group(device) + 1):
         share = divide_up(rows, blocks)
-        depth = next((depth for depth in _DEPTHS if share <= depth * _TEAM * WARP), _DEPTHS[-1])
+        depth = next((depth for depth in _DEPTHS if share <= depth * _SCHEDULERS * WARP), _DEPTHS[-1])
         depth = 2 if WARP < rows <= 2 * WARP else depth  # a lone warp needs no second search
         deal = Deal(BlockGroup(blocks, _OFFER_BYTES, device), depth, divide_up(share, depth * WARP), blocks == 1)
         deal = deal if deal.is_resident and deal.offsets(panel)[-1] <= room else deal._replace(is_resident=False)
@@ -132,8 +137,7 @@ def _deal(panel: LuPanel, device: DeviceInfo) -> Deal | None:
 
 def _room_to_reside(panel: LuPanel, device: DeviceInfo) -> int:
     """Where thread blocks queue, an SM should take two, so that one's waits hide behind the other's work."""
-    saves_launches = panel.a.columns > WIDTHS[panel.a.data.dtype]
-    return device.shared_memory if panel.batch <= device.sm_count or saves_launches else share_of(device, 2)
+    return share_of(device, 1 if panel.batch <= device.sm_count else 2)
 
 
 def _worthwhile_blocks(panel: LuPanel, device: DeviceInfo) -> int:

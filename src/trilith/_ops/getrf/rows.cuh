@@ -29,7 +29,7 @@ struct FactoredRow {
       if (position == pivot) share_from(step, pivot_rows[step % 2]);
       position = position == pivot ? step : position == step ? pivot : position;
       __syncwarp();
-      const Line above = pivot_rows[step % 2];
+      const Line& above = pivot_rows[step % 2];
       if (own == step) swapped_with = pivot, is_zero = above.at[step] == 0;
       if (position > step && own < rows) eliminate(step, above);
     }
