@@ -55,3 +55,14 @@ def test_joined_programs_share_their_workspace_but_not_the_outer_one():
     joined = Program(*parts, workspaces=[outer])
     assert joined.workspace_bytes == 512 + 1024
     assert joined.by_name((), 4096) == {outer: 4096, first: 4096 + 512, second: 4096 + 512}
+
+
+def test_programs_that_run_side_by_side_share_no_workspace():
+    first, second = Workspace(), Workspace()
+    urgent, other = (
+        Program(Memset(each.take(torch.uint8, size), size), workspaces=[each])
+        for each, size in ((first, 256), (second, 1024))
+    )
+    both = Program(urgent.beside(other))
+    assert both.workspace_bytes == 256 + 1024
+    assert both.by_name((), 4096) == {second: 4096, first: 4096 + 1024}

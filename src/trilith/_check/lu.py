@@ -15,7 +15,7 @@ from trilith._ops.gesv import refinement
 from trilith._ops.gesv.system import Kind, System
 from trilith._torch.operation import launch
 
-_SHAPES = (67, 29, 31), (3, 403, 403), (2, 1203, 141), (1, 5003, 21), (1, 17003, 5)
+_SHAPES = (67, 29, 31), (3, 499, 499), (2, 1203, 141), (1, 5003, 37), (1, 17003, 37), (1, 140_003, 3)
 _REFINED_ORDER = 531  # past what one thread block factors
 
 
@@ -71,7 +71,7 @@ CASES = (
         "solve, from the right",
         ours=lambda a, b: linalg.solve_ex(a, b, left=False),
         exact=lambda a, b: torch.linalg.solve_ex(a, b, left=False),
-        inputs=[_shuffled(*_SHAPES[1], float32), normal(3, 7, 403, dtype=float32)],
+        inputs=[_shuffled(*_SHAPES[1], float32), normal(3, 7, 499, dtype=float32)],
     ),
     Case(
         "solve, in one launch",

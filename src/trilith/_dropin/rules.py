@@ -24,9 +24,8 @@ _MIN_PRODUCT_TERMS = 1 << 32
 _TINY_SIDES = range(2, 17)
 _MIN_TINY_BATCH = 1 << 15
 
-# LU wins for a batch of middle sizes that is large enough to fill the GPU. One large matrix does not.
-_MIN_LU_BATCH, _MIN_LU_ORDER, _MIN_LU_ENTRIES = 8, 64, 1 << 22
-_MAX_LU_ORDERS = {torch.float32: 2048, torch.float64: 1024}
+# Below this, PyTorch's own LU takes little longer than the way through Python.
+_MIN_LU_ORDER = 8
 
 # Any other GPU gets only what its data sheet leaves in no doubt.
 _MEASURED_GPU = (9, 0)
@@ -62,10 +61,7 @@ def objection_to_lu(a: Tensor) -> str | None:
     """For `linalg.lu_factor_ex` and `linalg.inv_ex`."""
     if a.dtype not in _TYPES:
         return "type"
-    if (entries := a.numel()) < _MIN_LU_ENTRIES or a.ndim < 2:
-        return "size"
-    rows, n = a.shape[-2:]
-    if rows != n or not _MIN_LU_ORDER <= n <= _MAX_LU_ORDERS[a.dtype] or entries < _MIN_LU_BATCH * n * n:
+    if a.ndim < 2 or a.numel() == 0 or not _MIN_LU_ORDER <= a.shape[-1] == a.shape[-2]:
         return "size"
     return _objection_to_gpu(a, a, lambda *_: False)
 

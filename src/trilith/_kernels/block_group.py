@@ -53,7 +53,9 @@ class BlockGroup(NamedTuple):
     @property
     def link(self) -> Link:
         """The quickest that reaches them all."""
-        return Link.ALONE if self.size == 1 else Link.CLUSTER if self.size <= largest_cluster(self.device) else Link.GRID
+        return (
+            Link.ALONE if self.size == 1 else Link.CLUSTER if self.size <= largest_cluster(self.device) else Link.GRID
+        )
 
     @property
     def defines(self) -> dict[str, int]:

@@ -137,10 +137,18 @@ inline void mma(double& c0, double& c1, double& c2, double& c3,
   }
 }
 
-// Within one unit in the last place. A subnormal counts as zero, and so does such a result.
+// 1 / x within a unit in the last place. A subnormal counts as zero, and so does such a result.
 inline float estimate_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// The instruction's 20 bits are tripled by one step.
+inline double estimate_reciprocal(double x) {
+  double estimate;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(estimate) : "d"(x));
+  const double error = fma(-x, estimate, 1.0);
+  return fma(estimate, fma(error, error, error), estimate);
 }
 
 // 1 / sqrt(x) to about 22 bits in FP32, and 20 in FP64. A subnormal x counts as zero.
@@ -263,8 +271,8 @@ struct Mbarrier {
 
   // Stores a word in the shared memory of one of the cluster's thread blocks. Its bytes arrive at that one's barrier.
   void st_async(int rank, uint4* to, uint4 word) {
-    asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
-                 "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [barrier]; }"
+    asm volatile("{ .reg .b32 to, bar; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 bar, %1, %2;"
+                 "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [bar]; }"
                  ::"r"(shared_address(to)), "r"(shared_address(this)), "r"(rank),
                    "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
   }

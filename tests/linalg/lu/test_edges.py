@@ -47,7 +47,9 @@ def test_info_is_written_for_empty_matrices(any_device, shape, pivot):
     assert info.tolist() == [0, 0]
 
 
-@pytest.mark.parametrize("shape", [(1, 129), (2, 513, 2), (4096, 9), (4097, 3), (16384, 2), (16385, 3)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 129), (64, 9), (65, 9), (2, 513, 2), (1024, 9), (1025, 3), (2048, 2), (2049, 3)], ids=str
+)
 def test_both_sides_of_each_kernel_s_limit(device, shape):
     a = normal(*shape, device=device)
     assert_close(tuple(trilith.lu_factor_ex(a)), tuple(torch.linalg.lu_factor_ex(a.cpu())), check_device=False)

@@ -52,9 +52,9 @@ def test_float64_has_lapack_s_factors(device, panel_kernel, shape):
 
 
 @pytest.mark.parametrize("panel_kernel", ["resident", "cluster"], indirect=True)
-@pytest.mark.parametrize("shape", [(90, 83), (2, 61, 75)], ids=str)
+@pytest.mark.parametrize("shape", [(110, 103), (2, 120, 131)], ids=str)
 def test_looking_ahead_gives_lapack_s_factors(device, panel_kernel, monkeypatch, shape):
-    monkeypatch.setattr(build, "_look_ahead_block", lambda *_: 20)
+    monkeypatch.setattr(build, "_LOOK_AHEAD_BLOCK", {torch.float64: 20})
     assert_like_lapack(torch.randn(shape, dtype=torch.float64, device=device))
 
 
@@ -187,17 +187,21 @@ def test_the_kernels_compile_within_shared_memory(monkeypatch, architecture):
     monkeypatch.setattr(launcher, "current", recorder := Recorder(architecture))
     programs = []
     monkeypatch.setattr(recorder, "queue", lambda program, *_: programs.append(program))
-    for rows in (32, 100, 200, 500, 1000, 20_000):
+    for rows in (32, 100, 500, 3000, 20_000, 200_000):
         for dtype in (torch.float32, torch.float64):
             trilith.lu_factor_ex(torch.empty(rows, min(rows, 128), dtype=dtype))
     launches = [x for each in programs for x in each.launches if "getrf" in getattr(x.kernel, "path", "")]
     assert max(launch.shared_bytes for launch in launches) <= recorder.describe(0).shared_memory
-    assert_compile_for(architecture, {launch.kernel.entry: launch.kernel for launch in launches}.values())
+    assert_compile_for(
+        architecture, {(launch.kernel.entry, launch.cluster > 1): launch.kernel for launch in launches}.values()
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", [(70_000, 5, 5), (9, 777, 777), (3001, 3001), (9001, 700), (70_001, 150), (300, 9001)], ids=str
+    "shape",
+    [(70_000, 5, 5), (9, 777, 777), (3001, 3001), (9001, 700), (70_001, 150), (140_001, 70), (300, 9001)],
+    ids=str,
 )
 def test_large_matrices_and_batches(dtype, shape):
     a = torch.randn(shape, dtype=dtype, device="cuda")

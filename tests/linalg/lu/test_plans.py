@@ -43,9 +43,9 @@ def test_gpus_with_slow_float64_refine_at_smaller_sizes(architecture, shape, is_
 
 def test_the_workspace_at_order_32768_is_within_twice_the_inputs_and_outputs(dtype):
     n, ints = 32768, torch.int32
-    a, matrix_bytes = operand("A", dtype, n, n), n * n * dtype.itemsize
+    a, matrix_bytes = operand("A", dtype, n, n).mT, n * n * dtype.itemsize
     in_place = getrf(trilith.device_info("sm_90"), a, operand("pivots", ints, n), operand("info", ints), a, True)
-    assert in_place.workspace_bytes <= 2 * matrix_bytes
+    assert in_place.workspace_bytes <= matrix_bytes  # a row-major matrix takes a copy too
     assert solving("sm_90", dtype, "general", 1, n, 0).workspace_bytes <= 2 * 2 * matrix_bytes
     for kind in ("general", "positive definite"):
         assert solving("sm_90", dtype, kind, 1, n, 1).workspace_bytes <= 2 * matrix_bytes

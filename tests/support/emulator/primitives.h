@@ -16,7 +16,8 @@
 #define gridDim host::grid_size
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
-using std::exp, std::fabs, std::fma, std::fmax, std::fmin, std::frexp, std::ldexp, std::log, std::max, std::min, std::sqrt;
+using std::exp, std::fabs, std::fma, std::fmax, std::fmin, std::frexp, std::ldexp, std::log, std::sqrt;
+using std::max, std::min;
 
 inline void __syncthreads() { host::arrive(0, blockDim.x, true); }
 inline void __syncwarp() { host::suspend(host::State::at_warp_barrier); }
@@ -235,6 +236,7 @@ inline void mma(double& c0, double& c1, double& c2, double& c3,
 
 // The last bit is wrong half of the time.
 inline float estimate_reciprocal(float x) { return __int_as_float(__float_as_int(1 / x) & ~1); }
+inline double estimate_reciprocal(double x) { return __longlong_as_double(__double_as_longlong(1 / x) & ~1); }
 
 inline float estimate_rsqrt(float x) { return rsqrt(std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.f, x) : x); }
 

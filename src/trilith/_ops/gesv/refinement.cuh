@@ -17,7 +17,7 @@ struct Progress {
 static_assert(sizeof(Progress) == PROGRESS_BYTES);
 
 struct Refinement {
-  FIELDS_OF(Refinement, a, mirror, b, out, info, demoted, demoted_info, probe, x, residual, rounded,
+  FIELDS_OF(Refinement, a, mirror, b, out, info, demoted_info, probe, x, residual, rounded,
             progress, status, goes_on, falls_back, step);
 
   // Where a vector starts in x, residual and rounded.

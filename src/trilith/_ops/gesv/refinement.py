@@ -22,19 +22,18 @@ _MAX_COLUMNS = 7
 _MAX_STEPS = 10
 # The least order, and that of one matrix which is as much work as the batch must be.
 _LEAST_ORDERS = {"fast": (12288, 12288), "slow": (1024, 4096)}
-_PASS_WARPS, _STEP_THREADS = 4, 512
+_PASS_WARPS, _STEP_THREADS = 4, 1024
 _PROGRESS_BYTES = 32
 
 
 class Refinement(NamedTuple):
-    """The argument of every kernel in passes.cu and steps.cu."""
+    """The argument of every kernel in residual.cu and steps.cu."""
 
     a: Views  # the system's matrix is the sum of what counts of these two
     mirror: Views
     b: Views
     out: Views
     info: Annotated[Pointer, "int*"]
-    demoted: Annotated[Pointer, "float*"]
     demoted_info: Annotated[Pointer, "const int*"]
     probe: Annotated[Pointer, "double*"]  # its right-hand side
     x: Annotated[Pointer, "double*"]
@@ -75,7 +74,6 @@ def build(device: DeviceInfo, system: System) -> Program | None:
         b=Views.of(b, batch.strides["b"]),
         out=Views.of(x, batch.strides["out"]),
         info=info.data,
-        demoted=factors.matrices.data,
         demoted_info=demoted_info.data,
         probe=in_float32.take(torch.float64, batch.size * n),
         x=lasting.take(torch.float64, entries),
@@ -87,11 +85,10 @@ def build(device: DeviceInfo, system: System) -> Program | None:
         falls_back=zeroed.take(torch.int32, 1),
     )
     kernels = _Kernels(device, batch.size, n, vectors)
-    factoring, solving = factors.factor(device, factors.matrices, demoted_info), factors.solve(device, rounded, rounded)
+    factoring, solving = factors.factor(device, a, demoted_info), factors.solve(device, rounded, rounded)
     assert factoring
     assert solving
-    demoting, starting = kernels.over_matrices("demote", problem), kernels.over_vectors("start_refining", problem)
-    steps = [Program(demoting, factoring, starting)]
+    steps = [Program(factoring, kernels.over_vectors("start_refining", problem))]
     if kind == "transposed":
         problem = problem._replace(a=matrices.transposed())
     for step in range(1, _MAX_STEPS + 1):
@@ -109,10 +106,10 @@ class _Kernels(NamedTuple):
 
     def of_a_step(self, problem: Refinement) -> list[Launch]:
         correcting, judging = (self.over_vectors(entry, problem) for entry in ("add_correction", "judge_residual"))
-        return [correcting, self.over_matrices("residual", problem), judging]
+        return [correcting, self._residual(problem), judging]
 
-    def over_matrices(self, entry: str, problem: Refinement) -> Launch:
-        kernel, threads = self._kernel("passes", entry, WARPS=_PASS_WARPS), _PASS_WARPS * WARP
+    def _residual(self, problem: Refinement) -> Launch:
+        kernel, threads = self._kernel("residual", "residual", WARPS=_PASS_WARPS), _PASS_WARPS * WARP
         return Launch(kernel, self.batch * divide_up(self.n, WARP), threads, threads * (WARP + 1) * 8).given(problem)
 
     def over_vectors(self, entry: str, problem: Refinement) -> Launch:

@@ -7,6 +7,7 @@ import torch
 from trilith._jit.arguments import Workspace
 from trilith._jit.device import DeviceInfo
 from trilith._jit.program import Program
+from trilith._ops.gemm.geam import build_geam
 from trilith._ops.getrf import laswp
 from trilith._ops.getrf.build import build as getrf
 from trilith._ops.potrf.build import build as potrf
@@ -43,9 +44,12 @@ class Factors(NamedTuple):
         return cls(Operand.in_workspace(workspace, shape, dtype).mT, pivots, system.kind)
 
     def factor(self, device: DeviceInfo, a: Operand, info: Operand) -> Program | None:
-        """`a` may be `matrices` itself."""
+        """`a` is rounded if it has a wider type."""
         if self.kind == "positive definite":
-            return potrf(device, self.matrices, info, a, False, "full")
+            rounding = [] if a.dtype == self.matrices.dtype else [build_geam(device, self.matrices, a)]
+            return _joined(
+                *rounding, potrf(device, self.matrices, info, self.matrices if rounding else a, False, "full")
+            )
         return getrf(device, self.matrices, self.pivots, info, a, True)
 
     def solve(self, device: DeviceInfo, x: Operand, b: Operand) -> Program | None:
@@ -66,7 +70,9 @@ class Factors(NamedTuple):
         """For general matrices. The identity's columns are swapped last, so that the first sweep can skip its zeros."""
         forward = trsm(device, x, A=self.matrices, upper=False, unitriangular=True)
         backward = trsm(device, x, A=self.matrices, B=x, upper=True)
-        return _joined(forward, backward, laswp.build(device, x.mT, x.mT, self.pivots.viewed(lambda p: p[..., None]), True))
+        return _joined(
+            forward, backward, laswp.build(device, x.mT, x.mT, self.pivots.viewed(lambda p: p[..., None]), True)
+        )
 
 
 def direct(device: DeviceInfo, system: System) -> Program | None:

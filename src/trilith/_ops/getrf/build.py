@@ -1,6 +1,6 @@
 """The program of an LU factorisation: it halves the columns until a panel is left, as LAPACK's getrf2 does."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import torch
@@ -21,12 +21,19 @@ from trilith._rounding import divide_up, round_up
 from trilith._tensor.folding import Operand, Operands
 from trilith._torch.operation import launch
 
-_BLOCK = 2048
+# In FP64 a product's thread blocks stay for all its tiles, so nothing could run beside it.
+_LOOK_AHEAD_BLOCK, _LEAST_BLOCKS = {torch.float32: 2048}, 5
 _MINUS_ONE = Operand(Number(-1.0))
+
+Copy = Callable[[slice], list[Program]]
+"""Brings some columns from the input to their place."""
 
 
 def build(device: DeviceInfo, LU: Operand, pivots: Operand, info: Operand, A: Operand, pivot: bool) -> Program | None:
-    """For even results, with contiguous pivots and info. `LU` is `A` or apart from it, and column-major if large."""
+    """For even results, with contiguous pivots and info. `LU` is `A` or apart from it, and column-major if large.
+
+    `A` is rounded if it has a wider type.
+    """
     check_supported("an LU factorisation", A.dtype, device)
     others = {"pivots": pivots.viewed(lambda x: x[..., None]), "info": info.viewed(lambda x: x[..., None, None])}
     results, with_input = Operands(LU, **others), Operands(LU, a=A)
@@ -37,12 +44,16 @@ def build(device: DeviceInfo, LU: Operand, pivots: Operand, info: Operand, A: Op
     whole = LuPanel(_views(lu), _views(lu), pivots.data, batch.strides["pivots"], info.data, 0, int(pivot), batch.size)
 
     given = with_input.as_one(with_input.batch)
-    if given and makes_its_swaps(whole, device):
+    if given and A.dtype == LU.dtype and makes_its_swaps(whole, device):
         return panel_program(whole._replace(a=Views.of(A, given.strides["a"])), device)
     if LU.stride(-2) != 1 and rows > 1:
         return None
-    copy = [] if LU.starts_as(A) else [build_geam(device, LU, A)]
-    return Program(*copy, *_Recursion(device, lu, whole).factor_all())
+
+    def copy(part: slice) -> list[Program]:
+        target, source = (each.viewed(lambda x: x[..., part]) for each in (LU, A))
+        return [] if LU.starts_as(A) else [build_geam(device, target, source)]
+
+    return Program(*_Recursion(device, lu, whole).factor_all(copy))
 
 
 def restage(LU: Tensor, pivots: Tensor, info: Tensor, A: Tensor, pivot: bool) -> None:
@@ -52,10 +63,6 @@ def restage(LU: Tensor, pivots: Tensor, info: Tensor, A: Tensor, pivot: bool) ->
     launch(build, **even, A=A, pivot=pivot)
     for name, result in (("LU", LU), ("pivots", pivots), ("info", info)):
         result.copy_(even[name])
-
-
-def _look_ahead_block(batch: int, order: int, device: DeviceInfo) -> int:
-    return _BLOCK if order >= 2 * _BLOCK else 0
 
 
 def _views(matrices: Operand) -> Views:
@@ -69,22 +76,25 @@ class _Recursion:
         self._device, self._lu, self._whole = device, lu, whole
         self._rows, self._columns = lu.shape[1:]
 
-    def factor_all(self) -> Iterator[Program | Launch]:
-        square = range(min(self._rows, self._columns))
-        block = _look_ahead_block(self._whole.batch, len(square), self._device)
-        yield from self._factor_looking_ahead(square, block) if block else self._factor(square)
+    def factor_all(self, copy: Copy) -> Iterator[Program | Launch]:
+        square, width = range(min(self._rows, self._columns)), _LOOK_AHEAD_BLOCK.get(self._lu.dtype)
+        if width and len(square) >= _LEAST_BLOCKS * width:
+            yield from self._factor_looking_ahead(square, width, copy)
+        else:
+            yield from (*copy(slice(None)), *self._factor(square))
         beside = range(square.stop, self._columns)
         yield from self._update(beside, square) if beside else self._swap(beside, square)
 
-    def _factor_looking_ahead(self, columns: range, width: int) -> Iterator[Program | Launch]:
-        """Panels leave most SMs idle. So the next block of columns is factored beside the update of all the rest."""
-        blocks = [columns[first : first + width] for first in columns[::width]]
-        yield from self._factor(blocks[0])
+    def _factor_looking_ahead(self, columns: range, width: int, copy: Copy) -> Iterator[Program | Launch]:
+        """Panels leave most SMs idle. So each block of columns is factored beside work that is needed only later."""
+        *blocks, last = (columns[first : first + width] for first in columns[::width])
+        yield Program(*copy(slice(width)), *self._factor(blocks[0])).beside(Program(*copy(slice(width, None))))
         for done, ahead in pairwise(blocks):
-            urgent, rest = Program(*self._update(ahead, done), *self._factor(ahead)), columns[ahead.stop :]
-            yield urgent.beside(Program(*self._update(rest, done))) if rest else urgent
-        for block in blocks[:-1]:
-            yield from self._swap(block, columns[block.stop :])
+            later = self._update(columns[ahead.stop :], done)
+            yield Program(*self._update(ahead, done), *self._factor(ahead)).beside(Program(*later))
+        swaps = (launch for done in blocks[:-1] for launch in self._swap(done, columns[done.stop : last.start]))
+        yield Program(*self._update(last, blocks[-1]), *self._factor(last)).beside(Program(*swaps))
+        yield from self._swap(columns[: last.start], last)
 
     def _factor(self, columns: range) -> Iterator[Program | Launch]:
         """A panel may leave its own swaps to the next call of `_swap`."""

@@ -9,10 +9,8 @@ struct Candidate {
 
   static Candidate of(Real entry, unsigned at) { return {reinterpret_cast<const Bits&>(entry) << 1, at}; }
 
-  void consider(Real entry, unsigned at) { consider_bits(of(entry, at).magnitude, at); }
-
-  void consider_bits(Bits bits, unsigned at) {
-    if (bits > magnitude || (bits == magnitude && at < position)) magnitude = bits, position = at;
+  void consider(const Candidate& other) {
+    if (other.magnitude > magnitude || (other.magnitude == magnitude && other.position < position)) *this = other;
   }
 
   // Of each lane's own.
@@ -34,10 +32,8 @@ struct Candidate {
   template <int kLanes> Candidate best_in_lanes() const {
     if constexpr (kLanes == kWarp) return best_in_warp();
     Candidate best = *this;
-    UNROLLED for (int distance = 1; distance < kLanes; distance *= 2) {
-      const Bits bits = from_lane(lane() ^ distance, best.magnitude);
-      best.consider_bits(bits, from_lane(lane() ^ distance, best.position));
-    }
+    UNROLLED for (int distance = 1; distance < kLanes; distance *= 2)
+      best.consider({from_lane(lane() ^ distance, best.magnitude), from_lane(lane() ^ distance, best.position)});
     return best;
   }
 
@@ -54,7 +50,7 @@ struct Candidate {
 // Below a zero pivot all is zero too, unless rows are not pivoted. Then it stays as it is, as in LAPACK.
 template <int kCount> void divide(Real (&entries)[kCount], Real pivot) {
   constexpr Real kMost = kIs<float> ? 0x1p90 : 0x1p900;
-  const Real reciprocal = kIs<float> ? estimate_reciprocal(pivot) : 1 / pivot;
+  const Real reciprocal = estimate_reciprocal(pivot);
   Real quotients[kCount];
   UNROLLED for (int i = 0; i < kCount; ++i) {
     const Real estimate = entries[i] * reciprocal;

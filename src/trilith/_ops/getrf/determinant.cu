@@ -1,11 +1,10 @@
-// Determinants from LU's diagonal and pivots, and the powers of two by which the rows were scaled before. LANES
+// Determinants from LU's diagonal and pivots, and the powers of two by which the rows were scaled before. So many
 // neighbouring threads take a matrix.
 #include "_kernels/view.cuh"
 
-constexpr int kLanes = LANES;
-
 struct Determinants {
-  FIELDS_OF(Determinants, diagonal, scales, pivots, pivots_batch_stride, pivots_row_stride, det, sign, logabsdet, batch);
+  FIELDS_OF(Determinants, diagonal, scales, pivots, pivots_batch_stride, pivots_row_stride, det, sign, logabsdet, batch,
+            lanes);
 };
 
 // A product whose exponent is kept apart, so that it cannot overflow or underflow on the way.
@@ -29,25 +28,25 @@ struct Scaled {
 };
 
 extern "C" __global__ void lu_determinant(const __grid_constant__ Determinants problem) {
-  const Index matrix = (Index(blockIdx.x) * blockDim.x + threadIdx.x) / kLanes;
-  const int own = threadIdx.x % kLanes;
+  const int lanes = problem.lanes, own = threadIdx.x % lanes;
+  const Index matrix = Index(blockIdx.x) * (blockDim.x / lanes) + threadIdx.x / lanes;
+  const bool exists = matrix < problem.batch;
   pdl_launch_dependents();
   pdl_wait();
-  if (matrix >= problem.batch) return;
 
   const View diagonal = problem.diagonal.view(matrix), scales = problem.scales.view(matrix);
   const int* pivots = problem.pivots + matrix * problem.pivots_batch_stride;
   Scaled product;
-  for (int row = own; row < diagonal.rows; row += kLanes) {
+  for (int row = own; exists && row < diagonal.rows; row += lanes) {
     const double entry = *diagonal.address(row, 0);
     product.multiply(pivots[row * problem.pivots_row_stride] == row + 1 ? entry : -entry);
-    product.multiply(1 / *scales.address(row, 0));
+    product.exponent -= exponent_of(*scales.address(row, 0));
   }
-  UNROLLED for (int distance = kLanes / 2; distance; distance /= 2) {
-    product.exponent += from_lane(own ^ distance, product.exponent);
-    product.multiply(from_lane(own ^ distance, product.mantissa));
+  for (int distance = lanes / 2; distance; distance /= 2) {
+    product.exponent += from_lane(lane() ^ distance, product.exponent);
+    product.multiply(from_lane(lane() ^ distance, product.mantissa));
   }
-  if (own) return;
+  if (own || !exists) return;
   problem.det[matrix] = product.value();
   problem.sign[matrix] = product.mantissa > 0 ? 1 : product.mantissa < 0 ? -1 : fabs(product.mantissa);
   problem.logabsdet[matrix] = product.log_of_magnitude();

@@ -10,8 +10,9 @@ from trilith._jit.arguments import Pointer
 from trilith._jit.device import DeviceInfo
 from trilith._jit.kernel import Launch
 from trilith._jit.program import Program
-from trilith._kernels.launches import WARP, kernel_of
+from trilith._kernels.launches import kernel_of
 from trilith._kernels.views import Views
+from trilith._ops.getrf.lift import lanes_for
 from trilith._rounding import divide_up
 from trilith._tensor.folding import Operand, Operands
 from trilith._torch.operation import launch
@@ -33,6 +34,7 @@ class Determinants(NamedTuple):
     sign: Annotated[Pointer, "Real*"]
     logabsdet: Annotated[Pointer, "Real*"]
     batch: int
+    lanes: int
 
 
 def build(
@@ -48,11 +50,11 @@ def build(
     operands, n = Operands(diagonal, pivots=pivots, scales=scales), diagonal.shape[-2]
     if (batch := operands.as_one(operands.batch)) is None:
         return None
-    lanes = WARP if n > WARP else 1
-    kernel = kernel_of("_ops/getrf/determinant.cu", "lu_determinant", Determinants, det.dtype, device, LANES=lanes)
+    lanes = lanes_for(n)
+    kernel = kernel_of("_ops/getrf/determinant.cu", "lu_determinant", Determinants, det.dtype, device)
     entries, divisors = Views.of(diagonal, batch.strides["out"]), Views.of(scales, batch.strides["scales"])
     swaps = pivots.data, batch.strides["pivots"], pivots.stride(-2)
-    problem = Determinants(entries, divisors, *swaps, det.data, sign.data, logabsdet.data, batch.size)
+    problem = Determinants(entries, divisors, *swaps, det.data, sign.data, logabsdet.data, batch.size, lanes)
     return Program(Launch(kernel, divide_up(batch.size * lanes, _THREADS), _THREADS, 0).given(problem))
 
 

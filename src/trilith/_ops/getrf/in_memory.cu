@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) lu_in_memory(const __grid_
   if (own < column) entry(shared.rows[own]) = 0;
   __syncthreads();
   Candidate best;
-  for_each_row([&](int row) { best.consider(entry(row), row == own ? position : row); });
+  for_each_row([&](int row) { best.consider(Candidate::of(entry(row), row == own ? position : row)); });
   best = best.best_in_block(shared.candidates);
   const int pivot = panel.is_pivoted && best.magnitude ? best.position : column;
   const Real divisor = swap(column, pivot);

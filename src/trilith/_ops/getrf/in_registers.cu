@@ -8,6 +8,7 @@
 
 constexpr int kDepth = DEPTH, kWarps = WARPS;  // at most
 constexpr bool kHasKeys = kWarps == 4;  // so few are compared sooner than a warp's reductions would end
+constexpr int kWarpsOnAnSm = kDepth == 1 ? 16 : kDepth * kWarps == 8 ? 12 : 8;  // as many as need not spill
 constexpr int kSlab = 128 / sizeof(Real), kQuarter = kSlab / 4;
 
 // Whether the tile has the whole panel, whose rows are then written where the swaps put them. Otherwise it has one
@@ -35,10 +36,12 @@ struct alignas(2 * sizeof(Real)) Key {
   unsigned rest;
   Candidate::Bits magnitude;
 
-  static Key of(Candidate::Bits magnitude, unsigned position, int number) { return {~position << 8 | number, magnitude}; }
+  static Key of(Candidate::Bits magnitude, unsigned position, int number) {
+    return {~position << 8 | number, magnitude};
+  }
 
   bool operator>(const Key& other) const {
-    if constexpr (kIs<float>) return (Packet(magnitude) << 32 | rest) > (Packet(other.magnitude) << 32 | other.rest);
+    if constexpr (kIs<float>) return (1ull * magnitude << 32 | rest) > (1ull * other.magnitude << 32 | other.rest);
     return (magnitude > other.magnitude) | (magnitude == other.magnitude & rest > other.rest);
   }
 };
@@ -70,7 +73,7 @@ inline const Offer& best_of(const Offer* offers, int count) {
   };
   Candidate best = candidate(lane());
   if constexpr (kLink == kGrid)
-    for (int i = kWarp + lane(); i < count; i += kWarp) best.consider_bits(candidate(i).magnitude, candidate(i).position);
+    for (int i = kWarp + lane(); i < count; i += kWarp) best.consider(candidate(i));
   return offers[best.best_in_warp().position & 0xff];
 }
 
@@ -172,7 +175,9 @@ class Factorisation {
       Real multipliers[kDepth];
       UNROLLED for (int r = 0; r < kDepth; ++r) multipliers[r] = rows[r].at[0];
       divide(multipliers, above.at[0]);
-      const auto eliminate = [&](int r, int c) { rows[r].at[c - 1] = fma(-multipliers[r], above.at[c], rows[r].at[c]); };
+      const auto eliminate = [&](int r, int c) {
+        rows[r].at[c - 1] = fma(-multipliers[r], above.at[c], rows[r].at[c]);
+      };
       UNROLLED for (int r = 0; r < kDepth; ++r) {
         positions[r] = positions[r] == pivot.position ? kSpent : positions[r] == step ? pivot.position : positions[r];
         eliminate(r, 1);
@@ -208,7 +213,8 @@ class Factorisation {
         reinterpret_cast<Vector<kLive>&>(own.line) = reinterpret_cast<const Vector<kLive>&>(rows[r]);
       }
     __syncthreads();
-    const Offer& of_block = kHasKeys ? offers[best_of(shared.keys[step % 2])] : kWarps == 1 ? own : best_of(offers, warps);
+    const Offer& of_block =
+        kWarps == 1 ? own : kHasKeys ? offers[best_of(shared.keys[step % 2])] : best_of(offers, warps);
     if constexpr (kLink == kAlone) return of_block;
     return best_of(group.all_gather<sizeof(Choice) + kLive * sizeof(Real)>(of_block), group.size);
   }
@@ -288,7 +294,7 @@ class Factorisation {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kWarps * kWarp, (kDepth == 1 ? 16 : kDepth * kWarps == 8 ? 12 : 8) / kWarps)
+extern "C" __global__ void __launch_bounds__(kWarps * kWarp, kWarpsOnAnSm / kWarps)
 lu_in_registers(const __grid_constant__ LuInRegisters arguments) {
   SharedStorage& shared = shared_memory<SharedStorage>();
   if (threadIdx.x < 2) shared.keys[threadIdx.x] = {};

@@ -7,7 +7,8 @@ struct Scratch {
   Square square;
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, sizeof(Line) > 128 ? 4 : 8) lu_in_warp(const __grid_constant__ LuPanel panel) {
+extern "C" __global__ void __launch_bounds__(kThreads, sizeof(Line) > 128 ? 4 : 8)
+lu_in_warp(const __grid_constant__ LuPanel panel) {
   Scratch& scratch = own_scratch<Scratch>();
   const Index matrix = own_matrix();
   const int own = own_line();

@@ -19,7 +19,6 @@ from trilith._torch.operation import launch
 _THREADS, _STAGING_THREADS = 256, 1024
 _BLOCKS_PER_SM = 4
 _ROWS_TO_STAGE_FOR_A_SWAP = 12  # in order, so many move in the time of the two sectors that a swap touches
-_WAVES = 1
 _MAX_STAGED_ROWS = (1 << 16) - 1
 _THREAD_BYTES = 128  # of a tile
 
@@ -62,16 +61,18 @@ def swaps_of(device: DeviceInfo, swaps: RowSwaps, batch: int) -> Launch:
 
 
 def _staged(device: DeviceInfo, swaps: RowSwaps, batch: int) -> Launch | None:
-    """None if few rows move, or if shared memory does not hold a column; or a sector of each row, if they lie by rows."""
+    """None if few rows move, or if shared memory holds no column. Where rows are contiguous it needs a sector's."""
     x, dtype = swaps.x, swaps.x.data.dtype
     column_bytes, tile_offset = (x.rows | 1) * dtype.itemsize, round_up(2 * x.rows, ALIGNMENT)
     is_by_rows = any(abs(each.column_stride) < abs(each.row_stride) for each in (x, swaps.source))
     least = min(x.columns, WARP // dtype.itemsize if is_by_rows else 1)
-    fitting = (count for count in range(_BLOCKS_PER_SM, 0, -1) if tile_offset + least * column_bytes <= share_of(device, count))
+    fitting = (
+        count for count in range(_BLOCKS_PER_SM, 0, -1) if tile_offset + least * column_bytes <= share_of(device, count)
+    )
     blocks_per_sm = next(fitting, 0)
     if not blocks_per_sm or x.rows > min(_MAX_STAGED_ROWS, _ROWS_TO_STAGE_FOR_A_SWAP * swaps.count):
         return None
-    swaps = swaps.among(min(divide_up(_WAVES * blocks_per_sm * device.sm_count, batch), x.columns // least))
+    swaps = swaps.among(min(divide_up(blocks_per_sm * device.sm_count, batch), x.columns // least))
     columns = min(swaps.part_columns, (share_of(device, blocks_per_sm) - tile_offset) // column_bytes // least * least)
     wanted = round_up(max(swaps.count, columns * column_bytes // _THREAD_BYTES), WARP)
     threads = min(wanted, _STAGING_THREADS // next_power_of_2(blocks_per_sm))

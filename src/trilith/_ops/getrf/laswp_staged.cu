@@ -1,5 +1,5 @@
-// Row interchanges where much of each column moves. They are joined into one permutation, and whole columns pass through
-// shared memory, so that memory is read and written in order.
+// Row interchanges where much of each column moves. They are joined into one permutation, and whole columns pass
+// through shared memory, so that memory is read and written in order.
 #include "_kernels/tile.cuh"
 #include "_ops/getrf/swaps.cuh"
 

@@ -11,7 +11,8 @@ struct RowScales {
     Real largest = 0;
 #pragma unroll 8
     for (int i = lane() & lanes - 1; i < count; i += lanes) largest = fmax(largest, magnitude(i));
-    for (int distance = 1; distance < lanes; distance *= 2) largest = fmax(largest, from_lane(lane() ^ distance, largest));
+    for (int distance = 1; distance < lanes; distance *= 2)
+      largest = fmax(largest, from_lane(lane() ^ distance, largest));
     return largest;
   }
 };
@@ -19,11 +20,11 @@ struct RowScales {
 // Each row's largest magnitude waits in its scale's place.
 extern "C" __global__ void row_sizes(const __grid_constant__ RowScales problem) {
   const Index n = problem.a.rows, task = problem.own_task(), matrix = task / n;
-  const View a = problem.a.view(matrix, task - matrix * n);
+  const Real* row = problem.a.data + matrix * problem.a.batch_stride + (task - matrix * n) * problem.a.row_stride;
   pdl_launch_dependents();
   pdl_wait();
   const bool exists = matrix < problem.batch;
-  const Real size = problem.largest_of(exists ? n : 0, [&](int column) { return fabs(*a.address(0, column)); });
+  const Real size = problem.largest_of(exists ? n : 0, [&](int i) { return fabs(row[i * problem.a.column_stride]); });
   if (exists && (lane() & problem.lanes - 1) == 0) problem.scales[task] = size;
 }
 

@@ -33,6 +33,11 @@ class RowScales(NamedTuple):
     lanes: int
 
 
+def lanes_for(entries: int) -> int:
+    """How many of a warp should share the work on so many."""
+    return min(WARP, next_power_of_2(entries // _ENTRIES_FOR_A_LANE))
+
+
 def build(
     device: DeviceInfo, LU: Operand, pivots: Operand, scales: Operand, info: Operand, a: Operand
 ) -> Program | None:
@@ -41,7 +46,7 @@ def build(
     if (batch := operands.as_one(operands.batch)) is None or factoring is None:
         return None
     n, matrices = a.shape[-1], Views.of(a, batch.strides["a"])
-    lanes = min(WARP, next_power_of_2(n // _ENTRIES_FOR_A_LANE))
+    lanes = lanes_for(n)
 
     def launch_of(entry: str, tasks: int, lanes: int) -> Launch:
         kernel = kernel_of("_ops/getrf/lift.cu", entry, RowScales, a.dtype, device, MARGIN=_MARGIN)

@@ -103,7 +103,12 @@ def panel_program(panel: LuPanel, device: DeviceInfo) -> Program:
         lines = Lines.of(max(panel.a.rows, panel.a.columns), dtype)
         launch = lines.launch(kernel_with, panel.batch, 2 * lines.length).given(panel)
     elif deal := _deal(panel, device):
-        defines = {"DEPTH": deal.depth, "WARPS": deal.most_warps, "IS_RESIDENT": int(deal.is_resident), **deal.group.defines}
+        defines = {
+            "DEPTH": deal.depth,
+            "WARPS": deal.most_warps,
+            "IS_RESIDENT": int(deal.is_resident),
+            **deal.group.defines,
+        }
         kernel = kernel_of("_ops/getrf/in_registers.cu", "lu_in_registers", LuInRegisters, dtype, device, **defines)
         *offsets, shared_bytes = deal.offsets(panel)
         launch, groups = deal.group.launch(kernel, panel.batch, deal.warps * WARP, shared_bytes, zeroed)

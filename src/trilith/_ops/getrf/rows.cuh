@@ -24,7 +24,7 @@ struct FactoredRow {
     UNROLLED for (int step = 0; step < kLength; ++step) {
       if (step >= steps) break;
       Candidate candidate;
-      if (own < a.rows && position >= step) candidate.consider(entries.at[step], position);
+      if (own < a.rows && position >= step) candidate = Candidate::of(entries.at[step], position);
       const int pivot = is_pivoted ? candidate.best_in_lanes<kWidth>().position : step;
       if (position == pivot) share_from(step, pivot_rows[step % 2]);
       position = position == pivot ? step : position == step ? pivot : position;
@@ -42,11 +42,11 @@ struct FactoredRow {
       if (k >= step / kWordEntries * kWordEntries) shared.at[k] = entries.at[k];
   }
 
-  // Below a zero pivot all is zero too, unless rows are not pivoted. Then it stays as it is, as in LAPACK.
   void eliminate(int step, const Line& above) {
-    Real& multiplier = entries.at[step];
-    if (above.at[step] != 0) multiplier /= above.at[step];
+    Real multiplier[] = {entries.at[step]};
+    divide(multiplier, above.at[step]);
+    entries.at[step] = multiplier[0];
     UNROLLED for (int k = 0; k < kLength; ++k)
-      if (k > step) entries.at[k] = fma(-multiplier, above.at[k], entries.at[k]);
+      if (k > step) entries.at[k] = fma(-multiplier[0], above.at[k], entries.at[k]);
   }
 };

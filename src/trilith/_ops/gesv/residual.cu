@@ -1,4 +1,4 @@
-// Refinement's passes over the matrix. A thread block takes 32 rows, and its warps take their squares in turn.
+// Refinement's pass over the matrix. A thread block takes 32 rows, and its warps take their squares in turn.
 #include "_ops/gesv/refinement.cuh"
 
 constexpr int kWarps = WARPS;
@@ -45,18 +45,6 @@ struct Strip {
     }
   }
 };
-
-// Rounds to float32, in column-major order.
-extern "C" __global__ void __launch_bounds__(kWarps * kWarp) demote(const __grid_constant__ Refinement problem) {
-  pdl_wait();
-  const Strip strip(problem);
-  const Index n = problem.a.rows, row = strip.top + lane();
-  strip.for_each_square(problem.a, [&](int left, const Square& square) {
-    float* entry = problem.demoted + (strip.matrix * n + left) * n + row;
-    UNROLLED for (int column = 0; column < kWarp; ++column, entry += n)
-      if (row < n && left + column < n) *entry = square[lane()][column];
-  });
-}
 
 // b - A x, and whether each row of it is within its bound.
 extern "C" __global__ void __launch_bounds__(kWarps * kWarp) residual(const __grid_constant__ Refinement problem) {
