@@ -24,9 +24,6 @@ _MIN_PRODUCT_TERMS = 1 << 32
 _TINY_SIDES = range(2, 17)
 _MIN_TINY_BATCH = 1 << 15
 
-# Below this, PyTorch's own LU takes little longer than the way through Python.
-_MIN_LU_ORDER = 8
-
 # Any other GPU gets only what its data sheet leaves in no doubt.
 _MEASURED_GPU = (9, 0)
 # A100, B200 and B300. Elsewhere three FP16 products need not be quicker than one in FP32.
@@ -61,7 +58,7 @@ def objection_to_lu(a: Tensor) -> str | None:
     """For `linalg.lu_factor_ex` and `linalg.inv_ex`."""
     if a.dtype not in _TYPES:
         return "type"
-    if a.ndim < 2 or a.numel() == 0 or not _MIN_LU_ORDER <= a.shape[-1] == a.shape[-2]:
+    if a.ndim < 2 or a.numel() == 0 or a.shape[-1] != a.shape[-2]:
         return "size"
     return _objection_to_gpu(a, a, lambda *_: False)
 
