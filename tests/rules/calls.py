@@ -46,7 +46,9 @@ class Call(NamedTuple):
             results = self.map(lambda x: x.to("cpu", copy=True)).results()
         rooms = [torch.full_like(x, torch.nan if x.is_floating_point() else -1) for x in results]
         rooms = [room.to(self.tensors()[0].device) for room in rooms]
-        takes_each = self.function.__name__.endswith(("_ex", "lu", "lu_factor", "slogdet")) and len(rooms) > 1
+        takes_each = (
+            self.function.__name__.endswith(("_ex", "lu", "lu_factor", "slogdet", "qr", "geqrf")) and len(rooms) > 1
+        )
         out = tuple(rooms) if takes_each else rooms[0]
         return self.given(out=out)._replace(updates=(*self.updates, "out"))
 

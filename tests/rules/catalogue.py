@@ -67,6 +67,11 @@ def by_lu(d):
     return dict(LU=factors, pivots=pivots, B=d.each(d.k, d.n), left=False, adjoint=True)
 
 
+def by_reflectors(d):
+    packed, tau = torch.geqrf(d.square())
+    return dict(input=packed, tau=tau)
+
+
 def layer(d):
     scales = {"x_scale": d.each(d.m, 1), "weight_scale": d.shared(d.k), "out_scale": d.scale()}
     residual = {"residual": d.each(d.m, d.k), "beta": d.scale(), "residual_gate": d.shared(d.k)}
@@ -103,6 +108,11 @@ FACTORS_AND_SOLVES = [
     solving(trilith.det, lambda d: dict(A=d.square()), may_share=("A",)),
     solving(trilith.slogdet, lambda d: dict(A=d.square()), may_share=("A",)),
     solving(trilith.lu_solve, by_lu, may_share=("LU", "pivots")),
+    solving(trilith.qr, lambda d: dict(A=d.square(), mode="reduced")),
+    Entry(trilith.geqrf, lambda d: dict(input=d.square()), WIDE),
+    solving(trilith.householder_product, by_reflectors),
+    solving(trilith.ormqr, lambda d: dict(**by_reflectors(d), other=d.sides(), left=True, transpose=True)),
+    solving(trilith.lstsq, lambda d: dict(A=d.square(), B=d.sides()), factors="A", is_general=True, may_share=("A",)),
     *factoring(trilith.inverse_cholesky, lambda d: dict(A=d.triangle(), upper=True)),
     *factoring(
         trilith.gaussian_log_prob,

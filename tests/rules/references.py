@@ -60,6 +60,13 @@ lu, lu_factor, lu_factor_ex, lu_solve, solve, solve_ex, inv, inv_ex = (
     for name in ("lu", "lu_factor", "lu_factor_ex", "lu_solve", "solve", "solve_ex", "inv", "inv_ex")
 )
 det, slogdet = torch.linalg.det, torch.linalg.slogdet
+qr, geqrf, householder_product, ormqr = torch.linalg.qr, torch.geqrf, torch.linalg.householder_product, torch.ormqr
+
+
+def lstsq(A, B, rcond=None):
+    """For square matrices."""
+    rank = torch.full(A.shape[:-2], A.shape[-1], device=A.device)
+    return torch.linalg.solve(A, B), A.new_empty(0), rank, A.new_empty(0)
 
 
 def inverse_cholesky(A, upper=False):

@@ -50,6 +50,16 @@ def lu(factors, pivots, a):
     return _worst(_units(exact - swapped(a, pivots), terms, steps if a.dtype == torch.float32 else 0))
 
 
+def qr(q, r, a):
+    """The worse of a column's residual and of Q's orthogonality. Float64 is measured in its own eps."""
+    info, q, r, a = torch.finfo(a.dtype), q.double(), r.double(), a.double()
+    sizes = a.abs().amax(-2, keepdim=True).clamp(min=info.tiny)
+    a, r = a / sizes, r / sizes
+    residuals = (q @ r - a).norm(dim=-2) - a.shape[-2] * (info.tiny / sizes[..., 0, :]) * info.eps
+    skew = q.mT @ q - torch.eye(q.shape[-1], device=q.device)
+    return max(_worst(each / info.eps) for each in (residuals / a.norm(dim=-2).clamp(min=1), skew.abs()))
+
+
 def lu_solve(x, factors, pivots, a, b):
     """Of `a @ x = b`. As through Cholesky, no solve can give back what the factors have lost to underflow."""
     (lower, upper), a, b, n = triangles_of(factors.double()), swapped(a, pivots), swapped(b, pivots), a.shape[-1]

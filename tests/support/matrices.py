@@ -63,6 +63,46 @@ def lapack_s_kinds(n, dtype):
     return {name: a.to(dtype) for name, a in kinds.items()}
 
 
+def qr_families(rows, columns, dtype):
+    """Those of GPU MODE's leaderboard, by their description; and others with a hard rank, condition or scale."""
+    info, quarter, steps = torch.finfo(dtype), columns // 4, min(rows, columns)
+    row, column = torch.arange(rows)[:, None], torch.arange(columns)
+    left, right = (torch.linalg.qr(normal(side, steps)).Q for side in (rows, columns))
+
+    def drawn():
+        return normal(rows, columns)
+
+    def graded(count, decades):
+        return torch.logspace(0, -decades, count, dtype=torch.float64)
+
+    def with_last_quarter(last_of):
+        a = drawn()
+        a[:, -quarter:] = last_of(a[:, :quarter])
+        return a
+
+    clusters = torch.where(column >= columns // 2, 4 * info.eps, 1).double()
+    clusters[columns // 2 - 2 : columns // 2 + 2] = info.eps**0.5
+    families = {
+        "dense": drawn() * graded(columns, 2),
+        "rank-deficient": with_last_quarter(torch.zeros_like),
+        "repeated columns": with_last_quarter(torch.clone),
+        "nearly deficient": with_last_quarter(lambda first: first + 1e-5 * torch.randn_like(first)),
+        "clustered": drawn() * clusters,
+        "band": drawn() * ((row - column).abs() <= max(2, columns // 32)) + (row == column),
+        "graded rows": drawn() * graded(rows, 4)[:, None],
+        "nearly collinear": normal(rows, 1) + 1e-4 * drawn(),
+        "upper": drawn().triu(),
+        "ones": torch.ones(rows, columns),
+        "zeros": torch.zeros(rows, columns),
+        "columns in far units": drawn() * 1e25 ** (column % 3 - 1).double(),
+        "rows over 60 decades": drawn() * 1e30 * graded(rows, 60)[:, None],
+        "a tiny tail": drawn() * torch.where(row > column, 1e-30, 1),
+        "subnormal": drawn() * info.tiny / 100,
+        **{f"condition 1e{power}": left * graded(steps, power) @ right.T for power in (0, 3, 6, 9)},
+    }
+    return {name: a.to(dtype) for name, a in families.items()}
+
+
 def mirrored(a):
     """The symmetric matrices that have this lower triangle."""
     return a.tril() + a.tril(-1).mT

@@ -11,6 +11,7 @@ from trilith._bench.host import HOST_SUITES
 from trilith._bench.lu import LU_SUITES
 from trilith._bench.nn import NN_SUITES
 from trilith._bench.pi05 import PI05_SUITES
+from trilith._bench.qr import QR_SUITES
 from trilith._bench.solve import SOLVE_SUITES
 from trilith._bench.sweep import SWEEP_SUITES
 
@@ -18,6 +19,7 @@ SUITES = (
     *CHOLESKY_SUITES,
     *SOLVE_SUITES,
     *LU_SUITES,
+    *QR_SUITES,
     *GEMM_SUITES,
     *BLAS_SUITES,
     *NN_SUITES,

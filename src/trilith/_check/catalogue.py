@@ -1,11 +1,12 @@
 """Every case, by family. A test requires that together they reach every kernel."""
 
-from trilith._check import factors, lu, products, transformer
+from trilith._check import factors, lu, products, qr, transformer
 
 FAMILIES = {
     "Cholesky": factors.CHOLESKY,
     "solves": factors.SOLVES,
     "LU": lu.CASES,
+    "QR": qr.CASES,
     "products": products.PRODUCTS,
     "level 3": products.LEVEL_3,
     "rows": transformer.ROWS,

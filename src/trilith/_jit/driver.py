@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,7 @@ class DriverCall(NamedTuple):
     name: str
     pointed_at: Any = None
     """Keeps alive the host's memory that the arguments point at."""
+    is_a_join: bool = False
 
 
 class LaunchShape(NamedTuple):
@@ -140,7 +141,8 @@ def branch_of(device: int, stream: int) -> Branch:
         )
 
     urgent = new_stream(device, _HIGHEST_PRIORITY)
-    return Branch(urgent, ordering(stream, urgent), ordering(urgent, stream))
+    join = tuple(call._replace(is_a_join=True) for call in ordering(urgent, stream))
+    return Branch(urgent, ordering(stream, urgent), join)
 
 
 def new_stream(device: int, priority: int = 0) -> int:
@@ -152,16 +154,22 @@ def new_stream(device: int, priority: int = 0) -> int:
     return int(stream)
 
 
-def queue(calls: Iterable[DriverCall], device: int, is_in_context: bool = False) -> None:
+def queue(calls: Sequence[DriverCall], device: int, is_in_context: bool = False) -> None:
     """Make the calls in order, in the device's context."""
     if not (_HAS_ONE_GPU or is_in_context or _is_current(device)):
         return _queue_in_context(calls, device)
-    for call in calls:
-        (status,) = call.function(*call.arguments)
-        if status != _SUCCESS:
-            if status != _NO_CONTEXT or is_in_context:
-                raise _refusal(call.name, device, status)
-            _queue_in_context([call], device)
+    try:
+        for call in calls:
+            (status,) = call.function(*call.arguments)
+            if status != _SUCCESS:
+                if status != _NO_CONTEXT or is_in_context:
+                    raise _refusal(call.name, device, status)
+                _queue_in_context([call], device)
+    except BaseException:  # or a branch would go on writing memory that PyTorch then reuses
+        for call in calls:
+            if call.is_a_join:
+                call.function(*call.arguments)
+        raise
     return None
 
 
@@ -170,7 +178,7 @@ def _is_current(device: int) -> bool:
     return bool(status == _SUCCESS and int(current) == device)
 
 
-def _queue_in_context(calls: Iterable[DriverCall], device: int) -> None:
+def _queue_in_context(calls: Sequence[DriverCall], device: int) -> None:
     with context_of(device):
         queue(calls, device, is_in_context=True)
 

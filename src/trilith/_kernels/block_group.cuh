@@ -49,12 +49,14 @@ template <class Message> class BlockGroup {
     }
   }
 
-  // The first kBytes of every block's message, by rank. `own` is in shared memory. Two calls need a barrier between.
-  template <int kBytes> const Message* all_gather(const Message& own) {
+  // The first kBytes of every block's message, by rank; of the first block's, kFirstBytes. `own` is in shared memory.
+  // Two calls need a barrier between them.
+  template <int kBytes, int kFirstBytes = kBytes> const Message* all_gather(const Message& own) {
     const unsigned half = rounds % 2, phase = rounds++ / 2;
     Message* all = inbox.messages() + half * size;
+    const unsigned own_bytes = rank ? kBytes : kFirstBytes;
     if constexpr (kLink == kCluster) {
-      constexpr unsigned kWords = kBytes / sizeof(uint4);
+      constexpr unsigned kWords = kFirstBytes / sizeof(uint4);
       auto& filled = inbox.filled[half];
       constexpr unsigned kLanes = 8, kEach = (kWords + kLanes - 1) / kLanes;  // for each receiver
       const auto index_of = [&](int i) { return thread % kLanes + i * kLanes; };
@@ -63,15 +65,15 @@ template <class Message> class BlockGroup {
 #pragma unroll 1
       for (unsigned to = thread / kLanes; to < size; to += blockDim.x / kLanes)
         UNROLLED for (int i = 0; i < kEach; ++i)
-          if (index_of(i) < kWords) filled.st_async(to, &part_of<uint4>(all[rank], index_of(i)), words[i]);
-      if (thread == 0) filled.arrive_expect_tx(size * kBytes);
-      filled.wait(phase);
+          if (index_of(i) < own_bytes / sizeof(uint4))
+            filled.st_async(to, &part_of<uint4>(all[rank], index_of(i)), words[i]);
+      if (thread == 0) filled.arrive_expect_tx((size - 1) * kBytes + kFirstBytes);
+      filled.wait_for_cluster(phase);
     } else {
-      constexpr unsigned kUsed = kBytes / sizeof(unsigned);
       Packet* posted = packets + half * size * kPackets;
-      for (unsigned i = threadIdx.x; i < kUsed; i += blockDim.x)
+      for (unsigned i = threadIdx.x; i < own_bytes / sizeof(unsigned); i += blockDim.x)
         store_relaxed(posted + rank * kPackets + i, Packet(rounds) << 32 | part_of<const unsigned>(own, i));
-      receive<kUsed>(all, posted);
+      receive<kBytes / sizeof(unsigned), (kFirstBytes - kBytes) / sizeof(unsigned)>(all, posted);
       __syncthreads();
     }
     return all;
@@ -90,14 +92,18 @@ template <class Message> class BlockGroup {
     return reinterpret_cast<Part*>(&message)[index];
   }
 
-  template <unsigned kUsed> void receive(Message* all, const Packet* posted) const {
-    const unsigned end = size * kUsed;
+  // So many packets from each thread block, and so many more from the first.
+  template <unsigned kUsed, unsigned kMore> void receive(Message* all, const Packet* posted) const {
+    const unsigned end = size * kUsed + kMore;
 #pragma unroll 1
     for (unsigned first = threadIdx.x; first < end; first += kAtOnce * blockDim.x) {
       Packet got[kAtOnce];
       const auto for_each_packet = [&](auto visit) {
         UNROLLED for (int k = 0; k < kAtOnce; ++k)
-          if (const unsigned i = first + k * blockDim.x; i < end) visit(got[k], i / kUsed, i % kUsed);
+          if (const unsigned i = first + k * blockDim.x; i < end) {
+            const unsigned from = i < kMore ? 0 : (i - kMore) / kUsed;
+            visit(got[k], from, from ? (i - kMore) % kUsed : i);
+          }
       };
       for (bool is_stale = true; is_stale;) {
         is_stale = false;

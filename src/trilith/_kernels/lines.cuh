@@ -31,6 +31,22 @@ inline Line load_line(const Real* entry, Index stride, int first, int end) {
   return line;
 }
 
+// Neighbouring lanes should touch neighbouring addresses, so in these two they may have a column each for a while.
+inline Line load_own_row(const View& a, bool exists, Square& square) {
+  const int own = own_line(), rows = exists ? a.rows : 0;
+  if (!a.is_row_major()) return load_line(a.address(own, 0), a.column_stride, 0, own < rows ? a.columns : 0);
+  Line line = load_line(a.address(0, own), a.row_stride, 0, own < a.columns ? rows : 0);
+  transpose(line, square);
+  return line;
+}
+
+inline void store_own_row(View a, bool exists, Line line, Square& square) {
+  if (a.is_row_major()) transpose(line, square), a = a.transposed();
+  Real* entry = a.address(own_line(), 0);
+  UNROLLED for (int k = 0; k < kLength; ++k, entry += a.column_stride)
+    if (exists && own_line() < a.rows && k < a.columns) *entry = line.at[k];
+}
+
 // The first of the matrix's lines that has failed, counted from 1; or 0.
 inline int first_failure(bool has_failed) {
   const unsigned own_lanes = __ballot_sync(kAllLanes, has_failed) >> (lane() - own_line());

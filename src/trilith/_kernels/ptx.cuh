@@ -263,6 +263,12 @@ struct Mbarrier {
                  ::"r"(shared_address(this)), "r"(phase & 1) : "memory");
   }
 
+  // The same, where other thread blocks of the cluster store.
+  void wait_for_cluster(int phase) {
+    asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 ended, [%0], %1;"
+                 "  @!ended bra again; }" ::"r"(shared_address(this)), "r"(phase & 1) : "memory");
+  }
+
   // Arrives, and makes the phase wait for so many bytes of tiles from TMA.
   void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"

@@ -56,6 +56,21 @@ struct Reciprocal {
   Real times(Real x) const { return x * raise * of_raised; }
 };
 
+// One correction makes a product with the reciprocal as good as a division, unless the divisor is near the range's ends.
+// Zero leaves the entries as they are, as a zero pivot does in LAPACK.
+template <int kCount> void divide(Real (&entries)[kCount], Real divisor) {
+  constexpr Real kMost = kIs<float> ? 0x1p90 : 0x1p900;
+  const Real reciprocal = estimate_reciprocal(divisor);
+  Real quotients[kCount];
+  UNROLLED for (int i = 0; i < kCount; ++i) {
+    const Real estimate = entries[i] * reciprocal;
+    quotients[i] = fma(fma(-estimate, divisor, entries[i]), reciprocal, estimate);
+  }
+  if (__builtin_expect(!(1 / kMost < fabs(divisor) && fabs(divisor) < kMost), false))
+    UNROLLED for (int i = 0; i < kCount; ++i) quotients[i] = divisor != 0 ? entries[i] / divisor : entries[i];
+  UNROLLED for (int i = 0; i < kCount; ++i) entries[i] = quotients[i];
+}
+
 // sqrt(x) by one Newton step from 1 / sqrt(x). It is NaN unless x is positive and finite.
 inline Real root_from_reciprocal(Real x, Real reciprocal) {
   const Real root = x * reciprocal;

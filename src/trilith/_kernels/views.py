@@ -32,6 +32,11 @@ class Views(NamedTuple):
         """An operand whose batch has been folded."""
         return cls(matrices.data, batch_stride, matrices.stride(-2), matrices.stride(-1), *matrices.shape[-2:])
 
+    @classmethod
+    def of_flat(cls, matrices: Operand) -> "Views":
+        """Along an operand's first axis."""
+        return cls.of(matrices, matrices.strides[0])
+
     def only(self, band: tuple[int, int]) -> "Views":
         """The same, with other entries that count."""
         return self._replace(lowest=band[0], highest=band[1])

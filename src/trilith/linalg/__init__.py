@@ -6,16 +6,22 @@ from trilith.linalg._failures import ResultWithInfo
 from trilith.linalg._gaussian import gaussian_log_prob, gaussian_log_prob_ex
 from trilith.linalg._general import InverseWithInfo, inv, inv_ex, solve, solve_ex
 from trilith.linalg._inverse_cholesky import inverse_cholesky, inverse_cholesky_ex
+from trilith.linalg._lstsq import LstsqResult, lstsq
 from trilith.linalg._lu import LuFactors, LuMatrices, LuResult, lu, lu_factor, lu_factor_ex, lu_solve
+from trilith.linalg._qr import QrFactors, qr
+from trilith.linalg._reflectors import PackedQr, geqrf, householder_product, ormqr
 from trilith.linalg._solves import cholesky_inverse, cholesky_solve, solve_triangular, triangular_inverse
 from trilith.linalg._spd import inverse_spd, inverse_spd_ex, logdet_spd, logdet_spd_ex, solve_spd, solve_spd_ex
 
 __all__ = [
     "CholeskyResult",
     "InverseWithInfo",
+    "LstsqResult",
     "LuFactors",
     "LuMatrices",
     "LuResult",
+    "PackedQr",
+    "QrFactors",
     "ResultWithInfo",
     "SignedLogarithm",
     "cholesky",
@@ -25,6 +31,8 @@ __all__ = [
     "det",
     "gaussian_log_prob",
     "gaussian_log_prob_ex",
+    "geqrf",
+    "householder_product",
     "inv",
     "inv_ex",
     "inverse_cholesky",
@@ -33,10 +41,13 @@ __all__ = [
     "inverse_spd_ex",
     "logdet_spd",
     "logdet_spd_ex",
+    "lstsq",
     "lu",
     "lu_factor",
     "lu_factor_ex",
     "lu_solve",
+    "ormqr",
+    "qr",
     "slogdet",
     "solve",
     "solve_ex",

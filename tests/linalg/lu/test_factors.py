@@ -13,7 +13,7 @@ from support.products import scattered
 
 import trilith
 from trilith._jit import launcher
-from trilith._kernels import block_group
+from trilith._kernels import block_group, deal
 from trilith._ops.getrf import build, panels
 
 
@@ -25,10 +25,10 @@ def panel_kernel(request, monkeypatch):
     if request.param != "resident":
         monkeypatch.setattr(panels, "_room_to_reside", lambda *_: 0)
     if request.param in ("cluster", "grid"):
-        monkeypatch.setattr(panels, "_worthwhile_blocks", lambda *_: 2)
+        monkeypatch.setattr(deal, "_worthwhile_blocks", lambda *_: 2)
         monkeypatch.setattr(block_group, "largest_cluster", lambda x: 1 + (x.has_wgmma and request.param == "cluster"))
     if request.param == "in_memory":
-        monkeypatch.setattr(panels, "largest_group", lambda _: 0)
+        monkeypatch.setattr(deal, "largest_group", lambda _: 0)
     forget_plans()
     yield request.param
     forget_plans()

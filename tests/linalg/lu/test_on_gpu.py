@@ -51,6 +51,23 @@ def test_a_cuda_graph_replays_it_on_new_values(shape):
     assert bounds.lu(captured.LU, captured.pivots, a) <= bounds.c_for(shape[1], is_random=True)
 
 
+def test_an_interrupted_call_leaves_no_work_behind_the_caller_s_stream():
+    from trilith._jit import driver
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    stream = torch.cuda.current_stream()
+    branch, x = driver.branch_of(stream.device_index, stream.cuda_stream), torch.zeros(1, device="cuda")
+    with torch.cuda.stream(torch.cuda.ExternalStream(branch.stream)):
+        stream.synchronize()
+        torch.cuda._sleep(10**8)
+        x.fill_(1)
+    with pytest.raises(KeyboardInterrupt):
+        driver.queue([*branch.fork, driver.DriverCall(interrupt, (), ""), *branch.join], stream.device_index)
+    assert x.item() == 1
+
+
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer_finds_nothing_at_ragged_sizes(tool):
     assert_sanitizer_finds_nothing(tool, "-c", RAGGED_SIZES)

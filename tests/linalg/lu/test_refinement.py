@@ -94,6 +94,13 @@ def test_the_error_is_no_larger_than_a_direct_solve_s(device, kind):
     assert (ours <= EPS * torch.linalg.cond(a) + 1e-13).all()
 
 
+@pytest.mark.parametrize("kind", ["general", "positive definite"])
+def test_a_matrix_that_float64_eliminates_exactly_is_refined_to_the_end(device, kind):
+    a = torch.block_diag(*[torch.tensor([[1, 1], [1, 1 + 3e-6]], dtype=torch.float64)] * 32)
+    b = torch.tensor([[1.0], [2.0]], dtype=torch.float64).repeat(32, 1)
+    torch.testing.assert_close(both_ways(kind, a, b, device)[0], torch.linalg.solve(a, b), rtol=1e-14, atol=0)
+
+
 @pytest.mark.parametrize("side", ["zero", "consistent"])
 def test_an_indefinite_matrix_is_reported_although_float32_can_factor_it(device, side):
     a = torch.eye(N, dtype=torch.float64)

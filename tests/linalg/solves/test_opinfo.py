@@ -11,6 +11,7 @@ import trilith
 NAMES = ["linalg.cholesky", "linalg.solve_triangular", "cholesky_solve", "cholesky_inverse"]
 NAMES += [f"linalg.{name}" for name in ("lu", "lu_factor", "lu_factor_ex", "lu_solve", "det", "slogdet")]
 NAMES += [f"linalg.{name}" for name in ("solve", "solve_ex", "inv", "inv_ex")]
+NAMES += ["linalg.qr", "linalg.householder_product", "ormqr"]
 
 
 @functools.cache

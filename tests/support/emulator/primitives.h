@@ -342,6 +342,7 @@ struct alignas(8) Mbarrier {
     missing_bytes += bytes;
     host::copies_for_barrier[this].push_back(copy_for_later(aligned((uint4*)to), aligned((const uint4*)from), bytes));
   }
+  void wait_for_cluster(int awaited) { wait(awaited); }
   void st_async(int rank, uint4* to, uint4 word) {
     host::ThreadBlock* peer = host::block->cluster->blocks.at(rank);
     host::require(peer, "a store to a thread block that has finished");

@@ -24,7 +24,9 @@ def build(device: DeviceInfo, out: Operand, **fields: Any) -> Program:
     def copy_of(operand: Operand, structure: str | None) -> Operand:
         distinct = operand.viewed(distinct_members)
         copy = Operand.in_workspace(temporaries, distinct.shape, distinct.dtype)
-        parts.append(build_fill_out(copy, distinct, structure) if structure else build_geam(device, copy, distinct))
+        parts.append(
+            build_fill_out(device, copy, distinct, structure) if structure else build_geam(device, copy, distinct)
+        )
         return copy.viewed(lambda x: x.expand(operand.shape))
 
     if product.a_structure:

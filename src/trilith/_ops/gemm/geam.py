@@ -32,14 +32,16 @@ def build_geam(
     return Program(triton_launch(geam_kernel, _tiles(operands, SIDE.value), *arguments, None, warps=8))
 
 
-def build_fill_out(out: Operand, a: Operand, structure: str) -> Program:
-    """For one of `Product`'s structures."""
+def build_fill_out(
+    device: DeviceInfo, out: Operand, a: Operand, structure: str, keeps_the_rest: bool = False
+) -> Program:
+    """For one of `Product`'s structures. A triangle may be that of a rectangle, or of one number."""
     from trilith._ops.gemm.kernels.geam import SIDE, fill_out_kernel
 
     operands = Operands(out, a=a)
     source, target = operands.matrices("a"), operands.matrices("out")
-    n = size_along(operands.rows.size, target.column_stride)
-    arguments = source, target, operands.batch_sizes(), n, *structure.split()
+    sizes = size_along(operands.rows.size, target.row_stride), size_along(operands.columns.size, target.column_stride)
+    arguments = source, target, operands.batch_sizes(), *sizes, *structure.split(), keeps_the_rest, uses_pdl(device)
     return Program(triton_launch(fill_out_kernel, _tiles(operands, SIDE.value), *arguments, warps=8))
 
 

@@ -13,6 +13,7 @@ struct Progress {
   double contraction;           // the latest correction over the one before
   int exponent;                 // by which the residual was scaled down, before it was rounded
   int last_step_outside;        // at which some row's residual was over its bound
+  int is_rough;                 // the first solution's residual was far more than the matrix's rounding would leave
 };
 static_assert(sizeof(Progress) == PROGRESS_BYTES);
 

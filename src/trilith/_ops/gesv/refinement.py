@@ -23,7 +23,7 @@ _MAX_STEPS = 10
 # The least order, and that of one matrix which is as much work as the batch must be.
 _LEAST_ORDERS = {"fast": (12288, 12288), "slow": (1024, 4096)}
 _PASS_WARPS, _STEP_THREADS = 4, 1024
-_PROGRESS_BYTES = 32
+_PROGRESS_BYTES = 40
 
 
 class Refinement(NamedTuple):

@@ -6,6 +6,9 @@ constexpr int kWarps = WARPS;
 // A residual may be this many eps of abs(A) abs(x) + abs(b). Its own rounding is about one.
 constexpr double kBound = 4 * 0x1p-52;
 
+// Rounding the matrix to float32 leaves a residual of at most 2^-24 of that.
+constexpr double kRough = 0x1p-19;
+
 // After the first step, each row of the probe gains this share of its own terms. Or a row in large units would hide it
 // under the bound. The share is below float32's rounding, so that it costs no further step.
 constexpr double kProbeShare = 0x1p-26;
@@ -76,12 +79,13 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp) residual(const __gr
   for (int v = warp_in_block(); v < kVectors && row < n; v += kWarps) {
     double left_over = problem.side(strip.matrix, row, v), size = fabs(left_over);
     for (const Square& square : squares) left_over -= square[lane()][v], size += square[lane()][kVectors + v];
+    Progress& progress = problem.progress[strip.matrix * kVectors + v];
+    if (problem.step == 1 && fabs(left_over) > kRough * size) progress.is_rough = 1;
     if (v == kProbe && problem.step == 1) {
       const double gain = pseudo_random(row) * kProbeShare * size;
       problem.probe_at(strip.matrix, row) += gain, left_over += gain;
     }
     problem.residual[problem.start_of(strip.matrix, v) + row] = left_over;
-    if (!(fabs(left_over) <= kBound * size && is_finite(size)))
-      problem.progress[strip.matrix * kVectors + v].last_step_outside = problem.step;
+    if (!(fabs(left_over) <= kBound * size && is_finite(size))) progress.last_step_outside = problem.step;
   }
 }

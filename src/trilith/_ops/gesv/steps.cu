@@ -9,7 +9,8 @@ constexpr double kSlowContraction = 1. / 32;
 // A small residual is not enough: what iteration leaves lies along the smallest singular vectors, unlike rounding.
 constexpr double kNegligibleError = 0x1p-46;
 
-// A float64 factor's error is 2^-29 of a float32 one's. So such a correction leaves a quarter of a direct solve's.
+// Where elimination's own rounding dominates, a float64 factor would have 2^-29 of the float32 one's error. Such a
+// correction leaves a quarter of that.
 constexpr double kNegligibleCorrection = 0x1p-31;
 
 struct SharedStorage {
@@ -91,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) judge_residual(const __gr
     const bool is_within = progress.last_step_outside != problem.step;
     const bool is_slow = problem.step > 1 && !(progress.contraction <= kSlowContraction);
     const bool is_near = progress.correction * progress.contraction <= kNegligibleError * progress.solution ||
-                         progress.correction <= kNegligibleCorrection * progress.solution;
+                         (progress.is_rough && progress.correction <= kNegligibleCorrection * progress.solution);
     is_done &= is_within && (is_slow || is_near);
     is_hopeless |= is_slow && !is_within;
   }

@@ -41,7 +41,9 @@ def build(device: DeviceInfo, LU: Operand, pivots: Operand, info: Operand, A: Op
     if batch is None or pivots.stride(-1) > 1 or (batch.size > 1 and batch.strides["info"] != 1):
         return None
     lu = Operand(LU.data, (batch.size, rows, columns), (batch.strides["out"], LU.stride(-2), LU.stride(-1)))
-    whole = LuPanel(_views(lu), _views(lu), pivots.data, batch.strides["pivots"], info.data, 0, int(pivot), batch.size)
+    whole = LuPanel(
+        Views.of_flat(lu), Views.of_flat(lu), pivots.data, batch.strides["pivots"], info.data, 0, int(pivot), batch.size
+    )
 
     given = with_input.as_one(with_input.batch)
     if given and A.dtype == LU.dtype and makes_its_swaps(whole, device):
@@ -63,10 +65,6 @@ def restage(LU: Tensor, pivots: Tensor, info: Tensor, A: Tensor, pivot: bool) ->
     launch(build, **even, A=A, pivot=pivot)
     for name, result in (("LU", LU), ("pivots", pivots), ("info", info)):
         result.copy_(even[name])
-
-
-def _views(matrices: Operand) -> Views:
-    return Views.of(matrices, matrices.strides[0])
 
 
 class _Recursion:
@@ -112,7 +110,7 @@ class _Recursion:
         """None if they are too many."""
         if len(columns) > self._width_at(columns):
             return None
-        part, first = _views(self._part(range(columns.start, self._rows), columns)), columns.start
+        part, first = Views.of_flat(self._part(range(columns.start, self._rows), columns)), columns.start
         return self._whole._replace(a=part, lu=part, pivots=self._whole.pivots + first, first=first)
 
     def _width_at(self, columns: range) -> int:
@@ -135,7 +133,7 @@ class _Recursion:
         if panel and not makes_its_swaps(panel, self._device):
             columns = range(min(first, columns.start), max(factored.stop, columns.stop))
         if whole.is_pivoted and columns:
-            part = _views(self._part(range(first, self._rows), columns))
+            part = Views.of_flat(self._part(range(first, self._rows), columns))
             swaps = RowSwaps(part, part, whole.pivots + first, whole.pivot_stride, 1, len(factored), first)
             yield swaps_of(self._device, swaps, whole.batch)
 

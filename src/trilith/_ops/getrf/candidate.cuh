@@ -1,4 +1,4 @@
-// The search for a pivot, and division by it.
+// The search for a pivot.
 #include "_kernels/real.cuh"
 
 // Magnitudes go by their bits, so NaN wins and is not lost. As in LAPACK, so does the first of equals.
@@ -45,18 +45,3 @@ struct Candidate {
     return (lane() < blockDim.x / kWarp ? of_warps[lane()] : Candidate{}).best_in_warp();
   }
 };
-
-// One correction makes a product with the reciprocal as good as a division, unless the pivot is near the range's ends.
-// Below a zero pivot all is zero too, unless rows are not pivoted. Then it stays as it is, as in LAPACK.
-template <int kCount> void divide(Real (&entries)[kCount], Real pivot) {
-  constexpr Real kMost = kIs<float> ? 0x1p90 : 0x1p900;
-  const Real reciprocal = estimate_reciprocal(pivot);
-  Real quotients[kCount];
-  UNROLLED for (int i = 0; i < kCount; ++i) {
-    const Real estimate = entries[i] * reciprocal;
-    quotients[i] = fma(fma(-estimate, pivot, entries[i]), reciprocal, estimate);
-  }
-  if (__builtin_expect(!(1 / kMost < fabs(pivot) && fabs(pivot) < kMost), false))
-    UNROLLED for (int i = 0; i < kCount; ++i) quotients[i] = pivot != 0 ? entries[i] / pivot : entries[i];
-  UNROLLED for (int i = 0; i < kCount; ++i) entries[i] = quotients[i];
-}

@@ -1,15 +1,10 @@
-// A panel whose rows are dealt among the threads of a group of thread blocks, kDepth to a thread.
-//
-// They factor a slab of its columns at a time, in registers. At each step every warp offers its best row, and all take
-// the best offer. Between slabs come the slab's rows of U, and an update of the columns to its right.
-#include "_kernels/block_group.cuh"
-#include "_kernels/tile.cuh"
+// A panel, one slab after another. At each step every warp offers its best row, and all take the best offer. Between
+// slabs come the slab's rows of U, and an update of the columns to its right.
+#include "_kernels/deal.cuh"
 #include "_ops/getrf/panel.cuh"
 
-constexpr int kDepth = DEPTH, kWarps = WARPS;  // at most
+constexpr int kQuarter = kSlab / 4;
 constexpr bool kHasKeys = kWarps == 4;  // so few are compared sooner than a warp's reductions would end
-constexpr int kWarpsOnAnSm = kDepth == 1 ? 16 : kDepth * kWarps == 8 ? 12 : 8;  // as many as need not spill
-constexpr int kSlab = 128 / sizeof(Real), kQuarter = kSlab / 4;
 
 // Whether the tile has the whole panel, whose rows are then written where the swaps put them. Otherwise it has one
 // slab; the panel is column-major and is factored in place; and its own swaps are still to be made.
@@ -17,7 +12,6 @@ constexpr bool kIsResident = IS_RESIDENT;
 
 constexpr unsigned kSpent = ~0u - 1;  // the position of a row that has been a pivot's, or does not exist
 
-using Line = Vector<kSlab>;
 using Square = Line[kSlab];
 
 struct alignas(16) Choice {
@@ -56,8 +50,6 @@ struct SharedStorage {
   Run<Key, 4> keys[2];  // two sets in turn, which saves a barrier a step
   Offer offers[2][kWarps];
   Group::Inbox inbox;
-
-  template <class T> T* at(int offset) { return reinterpret_cast<T*>(reinterpret_cast<char*>(this) + offset); }
 };
 
 inline int best_of(const Run<Key, 4> keys) {
@@ -77,12 +69,14 @@ inline const Offer& best_of(const Offer* offers, int count) {
   return offers[best.best_in_warp().position & 0xff];
 }
 
-class Factorisation {
+class Factorisation : Deal {
  public:
   Factorisation(const LuInRegisters& arguments, SharedStorage& shared, Group& group, Index matrix)
-      : panel(arguments.panel), shared(shared), group(group), matrix(matrix), lu(panel.lu.view(matrix)),
-        tile(shared.at<Real>(arguments.tile_offset), kIsResident ? lu.rows : kDepth * blockDim.x),
-        upper(shared.at<Square>(arguments.upper_offset)), origins(shared.at<int>(arguments.origins_offset)) {
+      : Deal(group.rank), panel(arguments.panel), shared(shared), group(group), matrix(matrix),
+        lu(panel.lu.view(matrix)),
+        tile(at_offset<Real>(shared, arguments.tile_offset), kIsResident ? lu.rows : block_rows()),
+        upper(at_offset<Square>(shared, arguments.upper_offset)),
+        origins(at_offset<int>(shared, arguments.origins_offset)) {
     UNROLLED for (int r = 0; r < kDepth; ++r) positions[r] = row_of(r) < lu.rows ? row_of(r) : kSpent;
   }
 
@@ -107,19 +101,17 @@ class Factorisation {
   const Tile tile;
   Square* const upper;  // the slab's pivots' rows, in it and in each slab to its right
   int* const origins;   // the row that ends at each position
-  const int warp = warp_in_block(), warps = blockDim.x / kWarp, steps = panel.steps();
-  const int top = group.rank * kDepth * blockDim.x, own_top = warp * kDepth * kWarp + lane();
+  const int steps = panel.steps();
   const unsigned last_to_search = panel.is_pivoted ? kSpent - 1 : 0;
   int first, zero = -1;  // the slab's first column, and the first step with a zero pivot
   unsigned positions[kDepth];
   Line rows[kDepth];
   Candidate of_warp;
 
-  int row_of(int r) const { return top + own_top + r * kWarp; }
   bool is_open(int r) const { return positions[r] != kSpent; }
   int slab_steps() const { return min(kSlab, steps - first); }
 
-  Real& in_slab(int row_in_block, int k) const { return tile.at(row_in_block, kIsResident ? first + k : k); }
+  Real& in_slab(int row, int k) const { return tile.at(row, kIsResident ? first + k : k); }
   Real& in_upper(int i, unsigned column) const { return upper[column / kSlab][i].at[column % kSlab]; }
   Real& entry(int row, int column) const {
     return kIsResident ? tile.at(row, column) : lu.data[row + column * lu.column_stride];
@@ -155,14 +147,13 @@ class Factorisation {
     __syncthreads();
     if constexpr (!kIsResident) {
       UNROLLED for (int r = 0; r < kDepth; ++r)
-        UNROLLED for (int k = 0; k < kSlab; ++k) rows[r].at[k] = in_slab(own_top + r * kWarp, k);
+        UNROLLED for (int k = 0; k < kSlab; ++k) rows[r].at[k] = in_slab(row_in_block(r), k);
       for_each_own(first, [&](int r, int k, bool exists, Real& own) {
         if (exists && were_open[r]) own = rows[r].at[k];
       });
     }
   }
 
-  // Each step moves the rows one register to the left. So the loop need not be unrolled, and fits the cache.
   template <int kLive> void take_steps(Choice& kept) {
     const int end = min(kSlab - kLive + kQuarter, slab_steps());
 #pragma unroll 1
@@ -184,13 +175,12 @@ class Factorisation {
       }
       search(step + 1);  // all that follows fills its waits
       UNROLLED for (int r = 0; r < kDepth; ++r) {
-        if (is_open(r)) in_slab(own_top + r * kWarp, k) = multipliers[r];
+        if (is_open(r)) in_slab(row_in_block(r), k) = multipliers[r];
         UNROLLED for (int c = 2; c < kLive; ++c) eliminate(r, c);
       }
       if (lane() == k) kept = pivot;
-      const unsigned row_in_block = pivot.row - top;
-      if (k + own_top < kSlab && (kLink == kAlone || row_in_block < kDepth * blockDim.x))
-        in_slab(row_in_block, k + own_top) = of_lane;
+      const unsigned row = pivot.row - top;
+      if (k + own_top < kSlab && (kLink == kAlone || row < block_rows())) in_slab(row, k + own_top) = of_lane;
     }
   }
 
@@ -275,7 +265,7 @@ class Factorisation {
       for (int k = 0; k < kSlab; ++k) {
         const Line above = upper[(column - first) / kSlab][k];
         UNROLLED for (int r = 0; r < kDepth; ++r) {
-          const Real multiplier = is_open(r) ? in_slab(own_top + r * kWarp, k) : 0;
+          const Real multiplier = is_open(r) ? in_slab(row_in_block(r), k) : 0;
           UNROLLED for (int c = 0; c < kSlab; ++c) rows[r].at[c] = fma(-multiplier, above.at[c], rows[r].at[c]);
         }
       }
@@ -300,10 +290,6 @@ lu_in_registers(const __grid_constant__ LuInRegisters arguments) {
   if (threadIdx.x < 2) shared.keys[threadIdx.x] = {};
   __syncthreads();
   Group group(arguments.groups, shared.inbox);
-  pdl_wait();
-  pdl_launch_dependents();
-  if constexpr (kLink != kGrid) return Factorisation(arguments, shared, group, group.number).run();
-#pragma unroll 1
-  for (Index matrix = group.number; matrix < arguments.panel.batch; matrix += group.count())
-    Factorisation(arguments, shared, group, matrix).run(), __syncthreads();
+  const auto factor = [&](Index matrix) { Factorisation(arguments, shared, group, matrix).run(); };
+  for_each_matrix(group, arguments.panel.batch, factor);
 }

@@ -11,14 +11,7 @@ struct FactoredRow {
   // `pivot_rows` are two in turn, which saves a barrier a step.
   FactoredRow(const View& a, bool exists, bool is_pivoted, Square& square, Line (&pivot_rows)[2]) {
     const int own = own_line(), rows = exists ? a.rows : 0, steps = min(a.rows, a.columns);
-    // Neighbouring lanes should touch neighbouring addresses, so they may take a column each at first.
-    if (a.is_row_major()) {
-      entries = load_line(a.address(0, own), a.row_stride, 0, own < a.columns ? rows : 0);
-      transpose(entries, square);
-    } else {
-      entries = load_line(a.address(own, 0), a.column_stride, 0, own < rows ? a.columns : 0);
-    }
-
+    entries = load_own_row(a, exists, square);
     bool is_zero = false;
     position = swapped_with = own;
     UNROLLED for (int step = 0; step < kLength; ++step) {

@@ -42,18 +42,27 @@ def geam_kernel(
 
 @triton.jit
 def fill_out_kernel(
-    a: Matrices, out: Matrices, batch: tl.tuple, n: tl.tensor, triangle: tl.constexpr, kind: tl.constexpr
+    a: Matrices,
+    out: Matrices,
+    batch: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    triangle: tl.constexpr,
+    kind: tl.constexpr,
+    keeps_the_rest: tl.constexpr,
+    uses_pdl: tl.constexpr,
 ) -> None:
     """The whole "symmetric", "triangular" or "unitriangular" matrix that a triangle stands for."""
-    place = tile_place(tl.program_id(0), batch, n, n, SIDE)
+    place = tile_place(tl.program_id(0), batch, rows, columns, SIDE)
+    pdl_wait(uses_pdl, True)
     row, column = place.rows.indices[:, None], place.columns.indices[None, :]
-    other = tl.zeros((), a.data.dtype.element_ty)
+    other = tl.zeros((), out.data.dtype.element_ty)
     if kind == "symmetric":
         other = load(a, Place(place.member, batch, place.columns, place.rows)).T
     values = tl.where(in_triangle(row, column, triangle), _widened(load(a, place)), _widened(other))
     if kind == "unitriangular":
         values = tl.where(row == column, 1, values)
-    store(out, place, values, None)
+    store(out, place, values, triangle if keeps_the_rest else None)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""The QR factorisation by Householder reflectors, and what applies them."""

@@ -1,0 +1,98 @@
+"""The programs that apply reflectors, a block at a time."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from trilith._jit.arguments import Number, Workspace
+from trilith._jit.device import DeviceInfo
+from trilith._jit.program import Program
+from trilith._ops.gemm.build import build as gemm
+from trilith._ops.gemm.geam import build_fill_out
+from trilith._ops.trsm.build import build as trsm
+from trilith._rounding import next_power_of_2
+from trilith._tensor.folding import Operand
+
+_MINUS_ONE, _ZERO = Operand(Number(-1.0)), Operand(Number(0.0))
+# Wide blocks make better products, but each block's Gram matrix is further work.
+_LEAST_BLOCK, _MOST_BLOCK, _BLOCKS = 128, 2048, 8
+
+
+def blocks_of(count: int) -> list[range]:
+    """Of so many reflectors."""
+    width = min(max(_LEAST_BLOCK, next_power_of_2(count // _BLOCKS)), _MOST_BLOCK)
+    return [range(first, min(first + width, count)) for first in range(0, count, width)]
+
+
+class Reflectors(NamedTuple):
+    """Their product Q is I - V (I + D U)^-1 D V^T, where D has the taus, and U is the strict upper triangle of V^T V.
+
+    That needs no T and no division by tau. All operands have one batch, which is evenly spaced in workspaces.
+    """
+
+    v: Operand
+    """With its ones and zeros."""
+    tau: Operand
+    """Rows."""
+
+    def block(self, columns: range) -> "Reflectors":
+        """Some of them, from their first row down."""
+        first, end = columns.start, columns.stop
+        return Reflectors(
+            self.v.viewed(lambda x: x[..., first:, first:end]), self.tau.viewed(lambda x: x[..., first:end])
+        )
+
+    def times(self, device: DeviceInfo, c: Operand, is_transposed: bool, filled: int | None = None) -> Program:
+        """`c` becomes Q c or Q^T c. Its rows from `filled` on stand for zeros, whatever they hold."""
+        *batch, rows, count = self.v.shape
+        sums = Operand.in_workspace(workspace := Workspace(), (*batch, count + c.shape[-1], count), c.dtype)
+        gram, weights = sums.viewed(lambda x: x[..., :count, :]), sums.viewed(lambda x: x[..., count:, :])
+        (c_top, c_rest), (v_top, v_rest) = (_cut(each, rows if filled is None else filled) for each in (c, self.v))
+        if filled is None and (both := _side_by_side(self.v, c)):
+            summed = [(sums, both, self.v)]
+        else:
+            summed = [(gram, self.v, self.v), (weights, c_top, v_top)]
+        summing = (gemm(device, out, a=a.mT, b=b, dtype=c.dtype, column_scale=self.tau) for out, a, b in summed)
+        solving = trsm(device, weights.mT, A=gram.mT, B=weights.mT, upper=not is_transposed, unitriangular=True)
+        assert solving
+        updates = [_minus_product(device, c_top, v_top, weights.mT, addend=c_top)]
+        updates += [_minus_product(device, c_rest, v_rest, weights.mT)] if c_rest.shape[-2] else []
+        return Program(*summing, solving, *updates, workspaces=[workspace])
+
+    def applied(self, device: DeviceInfo, c: Operand, is_transposed: bool) -> Iterator[Program]:
+        """The same, block by block."""
+        for block in blocks_of(self.v.shape[-1])[:: 1 if is_transposed else -1]:
+            yield self.block(block).times(device, _cut(c, block.start)[1], is_transposed)
+
+    def formed(self, device: DeviceInfo, q: Operand) -> Iterator[Program]:
+        """Q's first columns, of which there are at least as many as reflectors. No block touches those to its left."""
+        *blocks, last = blocks_of(self.v.shape[-1])
+        width, first = q.shape[-1], last.start
+        if blocks:
+            yield build_fill_out(device, q.viewed(lambda x: x[..., :first]), _ZERO, "lower unitriangular")
+            yield build_fill_out(device, q.viewed(lambda x: x[..., :first, first:]), _ZERO, "lower triangular")
+        corner = _from_diagonal(q, first)
+        yield build_fill_out(device, _cut(corner, width - first)[0], _ZERO, "lower unitriangular")
+        yield self.block(last).times(device, corner, is_transposed=False, filled=width - first)
+        for block in reversed(blocks):
+            yield self.block(block).times(device, _from_diagonal(q, block.start), is_transposed=False)
+
+
+def _cut(matrices: Operand, row: int) -> tuple[Operand, Operand]:
+    return matrices.viewed(lambda x: x[..., :row, :]), matrices.viewed(lambda x: x[..., row:, :])
+
+
+def _from_diagonal(matrices: Operand, first: int) -> Operand:
+    return matrices.viewed(lambda x: x[..., first:, first:])
+
+
+def _side_by_side(left: Operand, right: Operand) -> Operand | None:
+    """Both as one matrix, if that is how they lie."""
+    follows = right.data == left.data + left.shape[-1] * left.strides[-1] and left.strides == right.strides
+    return left._replace(shape=(*left.shape[:-1], left.shape[-1] + right.shape[-1])) if follows else None
+
+
+def _minus_product(device: DeviceInfo, out: Operand, a: Operand, b: Operand, **terms: Any) -> Program:
+    """Products write rows best."""
+    if out.stride(-2) == 1:
+        out, a, b, terms = out.mT, b.mT, a.mT, {name: term.mT for name, term in terms.items()}
+    return gemm(device, out, a=a, b=b, dtype=out.dtype, alpha=_MINUS_ONE, **terms)

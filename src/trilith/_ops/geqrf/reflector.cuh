@@ -1,0 +1,55 @@
+// A Householder reflector I - tau v v^T, as LAPACK's larfg makes it. It takes a column (head, tail) to (beta, 0).
+#include "_kernels/real.cuh"
+
+// A tail is scaled by a power of two before it is multiplied, also a subnormal one.
+constexpr int kBias = kIs<float> ? 127 : 1023, kRaise = 64;
+constexpr int kLeastExponent = -kBias - kRaise;  // that of zero
+
+inline int scaling_exponent(Real x) {
+  return fabs(x) < 1 ? exponent_of(x * Real(0x1p64)) - kRaise : exponent_of(x);
+}
+
+// x * 2^exponent, where that power need not be in range.
+inline Real scaled_by(Real x, int exponent) {
+  return x * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
+}
+
+// For an exponent that is not positive.
+inline Real power_of_two_or_zero(int exponent) { return power_of_two(max(exponent, -kBias)); }
+
+inline int largest_in_warp(int exponent) {
+  return __reduce_max_sync(kAllLanes, unsigned(exponent - kLeastExponent)) + kLeastExponent;
+}
+
+class Reflector {
+ public:
+  Real beta, tau;
+
+  // `squares` is the sum of those of the tail over 2^exponent. Without a tail it is the identity.
+  Reflector(Real head, Real squares, int exponent) {
+    larger = max(exponent, scaling_exponent(head)), shrink = power_of_two_or_zero(exponent - larger);
+    const Real scaled = scaled_by(head, -larger), norm = sqrt(fma(scaled, scaled, squares * shrink * shrink));
+    const Real opposite = scaled < 0 ? -norm : norm;
+    const bool is_identity = squares == 0;
+    divisor = is_identity ? 1 : scaled + opposite;
+    tau = is_identity ? 0 : divisor / opposite;
+    beta = is_identity ? head : scaled_by(-opposite, larger);
+  }
+
+  // Entries of the tail become those of v, whose head is 1.
+  template <int kCount> void normalise(Real (&tail)[kCount]) const {
+    UNROLLED for (Real& entry : tail) entry = scaled_by(entry, -larger);
+    divide(tail, divisor);
+  }
+
+  // tau v^T c, for a column with this head, whose tail has this product with ours over 2^exponent.
+  Real weight(Real head, Real product) const {
+    Real share[] = {product * shrink};
+    divide(share, divisor);
+    return tau == 0 ? 0 : tau * (head + share[0]);
+  }
+
+ private:
+  int larger;  // of the head's exponent and the tail's
+  Real shrink, divisor;
+};
