@@ -8,6 +8,8 @@ import math
 
 import torch
 
+from trilith._bench.accuracy import _exact_residual
+
 EPS, TINY, LARGEST = (getattr(torch.finfo(torch.float32), name) for name in ("eps", "tiny", "max"))
 SUBNORMAL = TINY * EPS
 WELL_INSIDE = 2.0**124
@@ -55,8 +57,8 @@ def qr(q, r, a):
     info, q, r, a = torch.finfo(a.dtype), q.double(), r.double(), a.double()
     sizes = a.abs().amax(-2, keepdim=True).clamp(min=info.tiny)
     a, r = a / sizes, r / sizes
-    residuals = (q @ r - a).norm(dim=-2) - a.shape[-2] * (info.tiny / sizes[..., 0, :]) * info.eps
-    skew = q.mT @ q - torch.eye(q.shape[-1], device=q.device)
+    residuals = _exact_residual(a, q, r.mT).norm(dim=-2) - a.shape[-2] * (info.tiny / sizes[..., 0, :]) * info.eps
+    skew = _exact_residual(torch.eye(q.shape[-1], device=q.device), q.mT, q.mT)
     return max(_worst(each / info.eps) for each in (residuals / a.norm(dim=-2).clamp(min=1), skew.abs()))
 
 

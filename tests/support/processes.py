@@ -24,6 +24,8 @@ def assert_sanitizer_finds_nothing(tool, *arguments):
         pytest.skip("needs compute-sanitizer")
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"]
     sanitizer += ["--report-api-errors", "no"]  # cuda.bindings asks for functions that an older driver lacks
+    if tool == "synccheck":  # it does not find a cluster's barriers by itself
+        sanitizer += ["--num-cuda-barriers", "64"]
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or a stray address would still be PyTorch's
     run = subprocess.run([*sanitizer, sys.executable, *arguments], capture_output=True, env=variables)
     assert run.returncode == 0, (run.stdout + run.stderr).decode()

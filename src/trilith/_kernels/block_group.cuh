@@ -80,7 +80,7 @@ template <class Message> class BlockGroup {
   }
 
  private:
-  static constexpr int kPackets = sizeof(Message) / sizeof(unsigned), kAtOnce = 4;
+  static constexpr int kPackets = sizeof(Message) / sizeof(unsigned), kAtOnce = 5;
   Inbox& inbox;
   int* const arrivals;
   Packet* const packets;

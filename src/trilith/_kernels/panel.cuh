@@ -66,14 +66,6 @@ template <class Await> void substitute(Row& row, const Triangle& triangle, Await
   });
 }
 
-inline float reciprocal_root(float x) { return estimate_rsqrt(x); }
-
-// One step of third order takes the estimate's 20 bits to all 53.
-inline double reciprocal_root(double x) {
-  const double estimate = estimate_rsqrt(x), error = fma(-x * estimate, estimate, 1.0);
-  return fma(estimate * error, fma(0.375, error, 0.5), estimate);
-}
-
 // The chain of pivots is what all else waits for. So every lane works out each pivot for itself, from two entries
 // that were sent a step ahead, and only what is not needed within two steps goes through shared memory.
 struct PivotChain {

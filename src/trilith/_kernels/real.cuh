@@ -56,19 +56,28 @@ struct Reciprocal {
   Real times(Real x) const { return x * raise * of_raised; }
 };
 
-// One correction makes a product with the reciprocal as good as a division, unless the divisor is near the range's ends.
-// Zero leaves the entries as they are, as a zero pivot does in LAPACK.
+// One correction makes a product with the reciprocal as good as a division, if the divisor is well within range.
+inline Real ordinary_quotient(Real entry, Real divisor) {
+  const Real reciprocal = estimate_reciprocal(divisor), estimate = entry * reciprocal;
+  return fma(fma(-estimate, divisor, entry), reciprocal, estimate);
+}
+
+// By any divisor. Zero leaves the entries as they are, as a zero pivot does in LAPACK.
 template <int kCount> void divide(Real (&entries)[kCount], Real divisor) {
   constexpr Real kMost = kIs<float> ? 0x1p90 : 0x1p900;
-  const Real reciprocal = estimate_reciprocal(divisor);
   Real quotients[kCount];
-  UNROLLED for (int i = 0; i < kCount; ++i) {
-    const Real estimate = entries[i] * reciprocal;
-    quotients[i] = fma(fma(-estimate, divisor, entries[i]), reciprocal, estimate);
-  }
+  UNROLLED for (int i = 0; i < kCount; ++i) quotients[i] = ordinary_quotient(entries[i], divisor);
   if (__builtin_expect(!(1 / kMost < fabs(divisor) && fabs(divisor) < kMost), false))
     UNROLLED for (int i = 0; i < kCount; ++i) quotients[i] = divisor != 0 ? entries[i] / divisor : entries[i];
   UNROLLED for (int i = 0; i < kCount; ++i) entries[i] = quotients[i];
+}
+
+inline float reciprocal_root(float x) { return estimate_rsqrt(x); }
+
+// One step of third order takes the estimate's 20 bits to all 53.
+inline double reciprocal_root(double x) {
+  const double estimate = estimate_rsqrt(x), error = fma(-x * estimate, estimate, 1.0);
+  return fma(estimate * error, fma(0.375, error, 0.5), estimate);
 }
 
 // sqrt(x) by one Newton step from 1 / sqrt(x). It is NaN unless x is positive and finite.

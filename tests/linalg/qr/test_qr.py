@@ -38,10 +38,10 @@ def assert_like_lapack(a):
     assert_close(tuple(trilith.geqrf(a)), tuple(torch.geqrf(a.cpu())), check_device=False, rtol=1e-10, atol=1e-10)
 
 
-def assert_contract(matrices, device, is_random=True):
+def assert_contract(matrices, device):
     a = torch.stack(list(matrices.values())).to(device)
     for name, *each in zip(matrices, *trilith.qr(a), a, strict=True):
-        assert bounds.qr(*each) <= bounds.c_for(a.shape[-2], is_random), name
+        assert bounds.qr(*each) <= bounds.c_for(a.shape[-2], is_random=name != "ones"), name
         assert not each[1].tril(-1).any()
 
 
@@ -136,5 +136,5 @@ def test_the_kernels_compile_within_shared_memory(monkeypatch, architecture):
 def test_large_matrices_and_batches(dtype, shape):
     a = torch.randn(shape, dtype=dtype, device="cuda")
     q, r = trilith.qr(a)
-    assert bounds.qr(q, r, a) <= bounds.c_for(min(shape[-2:]), is_random=True)
+    assert bounds.qr(q, r, a) <= bounds.c_for(shape[-2], is_random=True)
     assert all(torch.equal(trilith.qr(a).Q, q) for _ in range(2))

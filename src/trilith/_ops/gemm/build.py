@@ -13,7 +13,7 @@ from trilith._tensor.folding import Operand
 from trilith._tensor.layouts import distinct_members
 
 
-def build(device: DeviceInfo, out: Operand, **fields: Any) -> Program:
+def build(device: DeviceInfo, out: Operand, least_split: int = 1, **fields: Any) -> Program:
     """For a `Product`'s fields. `out` is apart from them, or exactly the addend or `b`."""
     from trilith._ops.gemm.schedule import multiply
 
@@ -44,7 +44,7 @@ def build(device: DeviceInfo, out: Operand, **fields: Any) -> Program:
         half = Operand.in_workspace(temporaries, out.shape, sum_type(out.dtype))
         parts.append(build(device, half, **product._replace(adds_transpose=False)._asdict()))
         product = product._replace(a=b.mT, b=a.mT, beta=None, addend=half)
-    return Program(*parts, multiply(device, out, product), workspaces=[temporaries])
+    return Program(*parts, multiply(device, out, product, least_split=least_split), workspaces=[temporaries])
 
 
 def build_listed(device: DeviceInfo, out: Operand, offsets: Operand, listed: Any, **fields: Any) -> Program:

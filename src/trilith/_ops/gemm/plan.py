@@ -23,8 +23,9 @@ _PLANES = {"full": 2, "fast": 1}
 _MIN_PRODUCTS_TO_PACK = 1 << 30
 _MIN_REUSE_TO_PACK = 192
 _MIN_DEPTH_TO_PACK = 128
-# On an H100, in microseconds: for the launches, for each entry of an operand, and for each term of a tile's sums.
-_PACKED_START, _PACKED_ENTRY, _PACKED_TERM = 20, 4e-6, 0.019
+# On an H100, in microseconds: for the launches, for each entry of an operand, for each term of a tile's sums, and
+# for a tile's addend.
+_PACKED_START, _PACKED_ENTRY, _PACKED_TERM, _PACKED_ADDEND = 20, 4e-6, 0.019, 10
 
 
 class Layout(NamedTuple):
@@ -35,6 +36,7 @@ class Layout(NamedTuple):
     may_pack: bool = True
     is_along_depth: bool = True
     """The larger operand is contiguous along it."""
+    has_addend: bool = False
 
 
 USUAL_LAYOUT = Layout()
@@ -186,16 +188,17 @@ def _strided_plan(
         for parts in strided_plan.splits(variant, sizes, device)
     }
     best = min(times, key=times.__getitem__, default=None)
-    if best and could_pack and not (precision == "full" and times[best] < _packed_microseconds(sizes, device)):
+    if best and could_pack and not (precision == "full" and times[best] < _packed_microseconds(sizes, layout, device)):
         return None
     return best
 
 
-def _packed_microseconds(sizes: Sizes, device: DeviceInfo) -> float:
+def _packed_microseconds(sizes: Sizes, layout: Layout, device: DeviceInfo) -> float:
     """On other GPUs than Hopper, what may be packed always is."""
     m, n, k, batch = sizes
     waves = sizes.tiles(128, 128) / device.sm_count
-    summing = (divide_up(sizes.tiles(128, 128), device.sm_count) if waves > 0.5 else waves) * k * _PACKED_TERM
+    each_tile = k * _PACKED_TERM + layout.has_addend * _PACKED_ADDEND
+    summing = (divide_up(sizes.tiles(128, 128), device.sm_count) if waves > 0.5 else waves) * each_tile
     return _PACKED_START + batch * (m + n) * k * _PACKED_ENTRY + summing if device.has_wgmma else 0
 
 

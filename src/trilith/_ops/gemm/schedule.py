@@ -1,5 +1,7 @@
 """From a product's operands to its plan, and to the launches that compute it."""
 
+from dataclasses import replace
+
 import torch
 
 from trilith._errors import ArgumentError
@@ -37,9 +39,14 @@ _THIN_ROWS = 64  # up to here a product's time is that of reading its other oper
 
 
 def multiply(
-    device: DeviceInfo, out: Operand, product: Product, listed: Listed = (), offsets: Operand | None = None
+    device: DeviceInfo,
+    out: Operand,
+    product: Product,
+    listed: Listed = (),
+    offsets: Operand | None = None,
+    least_split: int = 1,
 ) -> Program:
-    """The product of `a` and `b` as they are, and its epilogue."""
+    """The product of `a` and `b` as they are, and its epilogue. A split of the depth makes sums round less."""
     operands = Operands(out, a=product.a, b=product.b, **{name: getattr(product, name) for name in TERMS})
     (m, n), k = out.shape[-2:], product.b.shape[-2]
     stays_tiny = n * k <= _MAX_ENTRIES_TO_REREAD and can_take(GemmKernel.TINY, Sizes(m, n, k, operands.members))
@@ -52,6 +59,8 @@ def multiply(
     width = round_up(sizes.n, ALIGNMENT) if product.plan and not plan._kernel.is_strided else sizes.n
     if plan.split_k > 1 and plan.split_k * sizes.batch * sizes.m * width > _MAX_PARTIAL_SUMS:
         raise ArgumentError(f"plan has split_k {plan.split_k}, but a result this large needs a plan without")
+    if plan._kernel is not GemmKernel.TINY:
+        plan = replace(plan, split_k=max(plan.split_k, least_split))
     if plan._kernel.is_strided:
         return strided_program(problem, sizes, plan, device)
     return _program_of(problem, sizes, plan, device)
@@ -70,7 +79,8 @@ def _plan_for(
             return plan
         if plan._kernel is GemmKernel.SM90:
             return plan._for_triton()
-    layout = Layout(frozenset(kernels), may_pack, not is_transposed(problem.a if sizes.m >= sizes.n else problem.b))
+    is_along_depth = not is_transposed(problem.a if sizes.m >= sizes.n else problem.b)
+    layout = Layout(frozenset(kernels), may_pack, is_along_depth, problem.epilogue.addend.row_stride is not None)
     plan = choose_plan(sizes, dtype, precision, device, layout=layout)
     if is_small and plan._kernel is GemmKernel.TRITON:
         return choose_plan(sizes._replace(k=max(sizes.k, _SMALL_DEPTH)), dtype, precision, device, layout=layout)

@@ -54,16 +54,18 @@ struct Total {
   int exponent;
   Real product, head;
 
-  // Of up to kMost.
-  template <int kMost> static Total of(const Sums* all, int count) {
+  // Of up to kMost, or else of up to 32.
+  template <int kMost = 0> static Total of(const Sums* all, int count) {
+    constexpr int kAtOnce = kMost ? kMost : 8;
     const int column = lane() % kSlab, powers = column ? 1 : 2;  // the tail is both factors of the first
-    int largest = kLeastExponent;
-    UNROLLED for (int first = 0; first < kMost; first += kWarp)
-      largest = max(largest, all[min(first + lane(), count - 1)].exponent);
-    Total total{kMost > 1 ? largest_in_warp(largest) : largest, 0, all[0].heads.at[column]};
-    constexpr int kAtOnce = kMost < 16 ? kMost : 16;
+    Total total{kLeastExponent, 0, all[0].heads.at[column]};
+    if constexpr (kMost && kMost <= 4) {
+      UNROLLED for (int i = 0; i < kMost; ++i) total.exponent = max(total.exponent, all[min(i, count - 1)].exponent);
+    } else {
+      total.exponent = largest_in_warp(lane() < count ? all[lane()].exponent : kLeastExponent);
+    }
 #pragma unroll 1
-    for (int first = 0; first < (kMost > kAtOnce ? count : 1); first += kAtOnce)
+    for (int first = 0; first < (kMost ? 1 : count); first += kAtOnce)
       UNROLLED for (int i = 0; i < kAtOnce; ++i) {
         const Sums& sums = all[first + i];
         const bool exists = first + i < count;
@@ -71,6 +73,12 @@ struct Total {
         total.product = fma(exists ? sums.products.at[column] : 0, share, total.product);
       }
     return total;
+  }
+
+  // By a whole warp.
+  void write(Sums& to) const {
+    if (lane() < kSlab) to.products.at[lane()] = product, to.heads.at[lane()] = head;
+    if (lane() == 0) to.exponent = exponent;
   }
 };
 
@@ -150,13 +158,18 @@ class Factorisation : Deal {
     if constexpr (kLink == kAlone) return total;
 
     Sums& of_block = shared.of_block[warp];
-    if (lane() < kSlab) of_block.products.at[lane()] = total.product, of_block.heads.at[lane()] = total.head;
-    if (lane() == 0) of_block.exponent = total.exponent;
+    total.write(of_block);
     __syncwarp();
     constexpr int kBeforeHeads = sizeof(Sums) - sizeof(Line), kLiveBytes = kLive * sizeof(Real);
     constexpr int kBytes = kBeforeHeads - sizeof(Line) + kLiveBytes;
     const Sums* of_blocks = group.all_gather<kBytes, kBeforeHeads + kLiveBytes>(of_block);
-    return Total::of<kLink == kCluster ? 16 : MAX_GROUP>(of_blocks, group.size);
+    if constexpr (kLink == kCluster) return Total::of<16>(of_blocks, group.size);
+
+    // There can be many, so the warps share them.
+    const int each = divide_up(group.size, warps), first = min(warp * each, group.size - 1);
+    Total::of(of_blocks + first, min(each, group.size - warp * each)).write(of_block);
+    __syncthreads();
+    return Total::of<kWarps>(shared.of_block, warps);
   }
 
   // Those entries of R make room for the zeros that a wider block of reflectors has there.

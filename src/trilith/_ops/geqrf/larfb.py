@@ -1,11 +1,15 @@
 """The programs that apply reflectors, a block at a time."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import torch
 
 from trilith._jit.arguments import Number, Workspace
 from trilith._jit.device import DeviceInfo
 from trilith._jit.program import Program
+from trilith._kernels.launches import WARP
 from trilith._ops.gemm.build import build as gemm
 from trilith._ops.gemm.geam import build_fill_out
 from trilith._ops.trsm.build import build as trsm
@@ -14,7 +18,8 @@ from trilith._tensor.folding import Operand
 
 _MINUS_ONE, _ZERO = Operand(Number(-1.0)), Operand(Number(0.0))
 # Wide blocks make better products, but each block's Gram matrix is further work.
-_LEAST_BLOCK, _MOST_BLOCK, _BLOCKS = 128, 2048, 8
+_LEAST_BLOCK, _MOST_BLOCK, _BLOCKS = 256, 2048, 8
+_TALL = 8
 
 
 def blocks_of(count: int) -> list[range]:
@@ -51,7 +56,8 @@ class Reflectors(NamedTuple):
             summed = [(sums, both, self.v)]
         else:
             summed = [(gram, self.v, self.v), (weights, c_top, v_top)]
-        summing = (gemm(device, out, a=a.mT, b=b, dtype=c.dtype, column_scale=self.tau) for out, a, b in summed)
+        split = _least_split(count, c.dtype)
+        summing = (gemm(device, out, split, a=a.mT, b=b, dtype=c.dtype, column_scale=self.tau) for out, a, b in summed)
         solving = trsm(device, weights.mT, A=gram.mT, B=weights.mT, upper=not is_transposed, unitriangular=True)
         assert solving
         updates = [_minus_product(device, c_top, v_top, weights.mT, addend=c_top)]
@@ -65,7 +71,9 @@ class Reflectors(NamedTuple):
 
     def formed(self, device: DeviceInfo, q: Operand) -> Iterator[Program]:
         """Q's first columns, of which there are at least as many as reflectors. No block touches those to its left."""
-        *blocks, last = blocks_of(self.v.shape[-1])
+        rows, count = self.v.shape[-2:]
+        is_tall = _TALL * count <= rows and count <= _MOST_BLOCK  # then the identity's zeros save the most in one block
+        *blocks, last = [range(count)] if is_tall else blocks_of(count)
         width, first = q.shape[-1], last.start
         if blocks:
             yield build_fill_out(device, q.viewed(lambda x: x[..., :first]), _ZERO, "lower unitriangular")
@@ -75,6 +83,11 @@ class Reflectors(NamedTuple):
         yield self.block(last).times(device, corner, is_transposed=False, filled=width - first)
         for block in reversed(blocks):
             yield self.block(block).times(device, _from_diagonal(q, block.start), is_transposed=False)
+
+
+def _least_split(count: int, dtype: torch.dtype) -> int:
+    """Float64 products sum in order. On equal entries all of a block's sums err alike, and those errors add up."""
+    return math.ceil(math.sqrt(count) / 4) if dtype == torch.float64 and count > WARP else 1
 
 
 def _cut(matrices: Operand, row: int) -> tuple[Operand, Operand]:

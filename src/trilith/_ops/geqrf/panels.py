@@ -18,7 +18,7 @@ from trilith._ops.geqrf.larfb import Reflectors
 from trilith._tensor.folding import Operand
 
 _SUMS_BYTES = ALIGNMENT + 2 * SLAB_BYTES
-_MAX_GROUP = 64  # every warp adds up all of a group's sums
+_MAX_GROUP = 32  # each thread block reads all the others' sums at each step
 _PART_ROWS = 512
 
 
@@ -68,9 +68,7 @@ def in_registers(device: DeviceInfo, panel: QrInRegisters) -> Program | None:
         shared_bytes = tile_offset + (deal.rows | 1) * panel.a.columns * dtype.itemsize
         if shared_bytes <= device.shared_memory and deal.group.size <= _MAX_GROUP:
             path = "_ops/geqrf/in_registers.cu"
-            kernel = kernel_of(
-                path, "qr_in_registers", QrInRegisters, dtype, device, MAX_GROUP=_MAX_GROUP, **deal.defines
-            )
+            kernel = kernel_of(path, "qr_in_registers", QrInRegisters, dtype, device, **deal.defines)
             launch, groups = deal.group.launch(kernel, panel.batch, deal.warps * WARP, shared_bytes, zeroed)
             return Program(launch.given(panel._replace(groups=groups, tile_offset=tile_offset)), workspaces=[zeroed])
     return None
