@@ -73,6 +73,11 @@ def test_kalman_filters(errors_printed_by):
     assert ours <= 2 * stock + 1e-6 < 1e-4
 
 
+def test_regression(errors_printed_by):
+    normal_equations, stock, ours = errors_printed_by("regression.py")
+    assert ours <= min(5 * stock + 1e-6, normal_equations / 10)
+
+
 def test_robot_policy(monkeypatch, capsys, tmp_path):
     folder = checkpoints.LerobotPipeline().save(tmp_path, num_inference_steps=2)
     monkeypatch.setattr(sys, "argv", ["robot_policy.py", str(folder)])

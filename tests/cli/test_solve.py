@@ -32,6 +32,9 @@ def error_in(run, kind):
 
 SYSTEMS = {
     "columns": (A, A @ X, X),
+    "least squares": (A[:, :2], X, np.linalg.pinv(A[:, :2]) @ X),
+    "the shortest solution": (A[:2], X[:2, 0], np.linalg.pinv(A[:2]) @ X[:2, 0]),
+    "least squares for a batch": (A[:, :2], np.stack([X, 0 * X]), np.linalg.pinv(A[:, :2]) @ np.stack([X, 0 * X])),
     "a vector": (A, A @ X[:, 0], X[:, 0]),
     "integers": (A.astype("i4"), (A @ X).astype("i2"), X),
     "float32": (A.astype("f4"), (A @ X).astype("f2"), X.astype("f4")),
@@ -66,7 +69,10 @@ def test_systems_as_users_store_them(command, name):
 
 
 REFUSED = {
-    "not square": (A[:2], X, "A.npy: its shape is \\(2, 3\\), but a square"),
+    "no matrix": (A[0], X, "A.npy: its shape is \\(3,\\), but a matrix"),
+    "dependent columns": (np.ones((3, 2), "f4"), X.astype("f4"), "A is not of full rank in float32"),
+    "least squares that overflow": (A[:, :2] * 1e-200, X * 1e200, "the solution is beyond the range of float64"),
+    "least squares that underflow": (A[:, :2] * 1e200, X * 1e-200, "the solution is beyond the range of float64"),
     "other rows": (A, X.T, "B.npy: its shape is \\(2, 3\\), but A needs a vector of 3 entries, or columns of 3 rows"),
     "a number": (A, np.float64(1), "B.npy: its shape is \\(\\)"),
     "other batches": (np.stack([A] * 2), np.stack([X] * 3), "must broadcast with \\(2,\\)"),

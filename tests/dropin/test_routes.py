@@ -52,6 +52,18 @@ def calls_for(**to):
         "lu_factor_ex": ("linalg.lu_factor_ex", lambda **out: linalg.lu_factor_ex(factor(2, to=to).flip(1), **out)),
         "inv_ex": ("linalg.inv_ex", lambda **out: linalg.inv_ex(factor(2, to=to).flip(1), **out)),
         "inv": ("linalg.inv_ex", lambda **out: linalg.inv(factor(to=to).flip(0).mT, **out)),
+        "qr": ("linalg.qr", lambda **out: linalg.qr(random(2, N, 3), **out)),
+        "qr, complete": ("linalg.qr", lambda **out: linalg.qr(random(N, 3), "complete", **out)),
+        "qr, R alone": ("linalg.qr", lambda **out: linalg.qr(random(3, N), "r", **out)),
+        "geqrf": ("geqrf", lambda **out: torch.geqrf(random(2, N, 3), **out)),
+        "householder_product": (
+            "linalg.householder_product",
+            lambda **out: linalg.householder_product(random(4, N, 3) / N, random(4, 2), **out),
+        ),
+        "ormqr": (
+            "ormqr",
+            lambda **out: torch.ormqr(random(4, N, 3) / N, random(4, 3), random(4, 2, N), False, True, **out),
+        ),
         "mm": ("mm", lambda **out: torch.mm(random(5, N), random(7, N).T, **out)),
         "bmm": ("bmm", lambda **out: torch.bmm(random(2, 5, N), random(N, 7).expand(2, N, 7), **out)),
         "addmm": ("addmm", lambda **out: torch.addmm(random(7), random(5, N), random(N, 7), alpha=-2, beta=0.5, **out)),

@@ -60,7 +60,14 @@ lu, lu_factor, lu_factor_ex, lu_solve, solve, solve_ex, inv, inv_ex = (
     for name in ("lu", "lu_factor", "lu_factor_ex", "lu_solve", "solve", "solve_ex", "inv", "inv_ex")
 )
 det, slogdet = torch.linalg.det, torch.linalg.slogdet
-qr, geqrf, householder_product, ormqr = torch.linalg.qr, torch.geqrf, torch.linalg.householder_product, torch.ormqr
+qr, geqrf, householder_product = torch.linalg.qr, torch.geqrf, torch.linalg.householder_product
+
+
+def ormqr(input, tau, other, left=True, transpose=False):
+    """For square matrices. PyTorch's has no forward derivative."""
+    q = householder_product(input, tau)
+    q = q.mT if transpose else q
+    return q @ other if left else other @ q
 
 
 def lstsq(A, B, rcond=None):

@@ -23,7 +23,7 @@ def with_a_tangent(call, name):
 
 
 def last_real(results):
-    return [x for x in tensors_in(results) if x.is_floating_point()][-1]
+    return [x for x in tensors_in(results) if x.is_floating_point() and x.numel()][-1]
 
 
 def gradient(call, name):

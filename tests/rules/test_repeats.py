@@ -36,7 +36,7 @@ def is_one_program(entry, has_out):
         or entry.name.startswith(("gemm_batched", "inverse_", "logdet", "gaussian", "quantize", "det", "slogdet"))
         or entry.function is trilith.lu
         or (has_out and entry.function in (nn.add_, nn.add_positions_, nn.euler_step_))
-        or (has_out and entry.name in ("solve_ex", "inv_ex", "lu_solve"))
+        or (has_out and entry.name in ("solve_ex", "inv_ex", "lu_solve", "qr", "geqrf", "householder_product", "ormqr"))
     )
 
 

@@ -27,7 +27,7 @@ def peak_bytes(call):
 def test_workspace_is_at_most_twice_the_inputs_and_outputs(entry):
     order = 256 if entry.name == "attention" else 384  # whole tiles, and past the kernels that need no workspace
     call = entry.call(sizes=Sizes((2,), 128, order, 128))
-    results = 0 if entry.updates else call.results()[0].nbytes
+    results = 0 if entry.updates else bytes_in(call.results()[: 2 if entry.name == "qr" else 1])
     padded = 1.05 * (bytes_in(call.tensors()) + results)  # a packed triangle has its diagonal tiles whole
     assert 0 <= peak_bytes(call) - results <= 2 * padded
 

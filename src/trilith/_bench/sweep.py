@@ -113,4 +113,5 @@ SWEEP_SUITES = (
     _suite("inverse", "batch n", _systems, torch.cholesky_inverse),
     _suite("lu", "batch n", _covariances, lambda a: torch.linalg.lu_factor_ex(a).LU),
     _suite("inv", "batch n", _covariances, lambda a: torch.linalg.inv_ex(a).inverse),
+    _suite("qr", "batch n", _covariances, lambda a: torch.linalg.qr(a).Q),
 )

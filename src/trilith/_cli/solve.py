@@ -18,7 +18,6 @@ from trilith._cli.matrices import (
     OutputOption,
     TypeOption,
     check_memory,
-    check_square,
     first_index,
     hint_for,
     name_matrix,
@@ -27,6 +26,7 @@ from trilith._cli.matrices import (
     timed,
     working_type,
 )
+from trilith._errors import SingularMatrixError
 from trilith._tensor.layouts import broadcast_batch
 from trilith.linalg._general import is_taken_for_vectors
 
@@ -36,7 +36,7 @@ _NO_DIGIT_IS_RIGHT = 0.1
 
 
 def solve(
-    a_file: Annotated[Path, typer.Argument(metavar="A", help=f"The square matrices. {FORMATS}")],
+    a_file: Annotated[Path, typer.Argument(metavar="A", help=f"The matrices. {FORMATS}")],
     b_file: Annotated[Path, typer.Argument(metavar="B", help="The right-hand sides: a vector, or columns.")],
     output: OutputOption,
     a_key: Annotated[str | None, typer.Option(help="Which tensor of a .safetensors file is A.")] = None,
@@ -44,17 +44,18 @@ def solve(
     dtype: TypeOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Solve A X = B, by LU with partial pivoting."""
+    """Solve A X = B, by LU with partial pivoting; or by QR, in the sense of least squares, if A is not square."""
     target = choose_device(device)
     files.check_destination(output, a_file, b_file)
 
     def admit_a(shape: tuple[int, ...], _: torch.dtype) -> None:
-        check_square(a_file, shape)
+        if len(shape) < 2:
+            raise CommandError(f"{a_file}: its shape is {shape}, but a matrix or a batch of them is needed")
         check_memory(f"{a_file}: shape {shape}", [shape], _CHECKED_BYTES, target)
 
     def admit_b(shape: tuple[int, ...], _: torch.dtype) -> None:
         solution = _shape_of_solution(a, shape, b_file)
-        check_memory(f"a solution of shape {solution}", [a.shape, solution, solution], _CHECKED_BYTES, target)
+        check_memory(f"a solution of shape {solution}", [a.shape, shape, solution], _CHECKED_BYTES, target)
         files.check_room(output, solution)
 
     a = files.read(a_file, Key("--a-key", a_key), admit_a)
@@ -64,28 +65,51 @@ def solve(
     _check_entries(a, working, a_file)
     _check_entries(b, working, b_file)
     b, unfolded = _folded(a, b[..., None] if is_taken_for_vectors(b.shape, a) else b)
-    matrices, sides = a.to(working), b.to(working)
-
-    (x, info), seconds = timed(lambda: linalg.solve_ex(matrices, sides), target)
-    if (at := first_index(info != 0)) is not None:
-        problem = f"is singular: its pivot number {int(info[at])} is zero"
-        raise CommandError(f"{a_file}: {name_matrix(at)} {problem}{hint_for(working)}")
-    backward, estimated = _errors(a.double(), b.double(), x, matrices)
-    _refuse_meaningless(x, b, backward, estimated, a_file)
+    x, seconds, errors = (_by_lu if a.shape[-1] == a.shape[-2] else _by_qr)(a, b, working, a_file)
     solution = unfolded(x).reshape(shape).contiguous()
     files.write(output, "X", solution.cpu())
     remark_if_no_gpu(device)
-    report(solution, seconds, backward=backward, estimated=estimated)
+    report(solution, seconds, **errors)
+
+
+def _by_lu(a: Tensor, b: Tensor, working: torch.dtype, file: Path) -> tuple[Tensor, float, dict[str, Tensor]]:
+    matrices, sides = a.to(working), b.to(working)
+    (x, info), seconds = timed(lambda: linalg.solve_ex(matrices, sides), a.device)
+    if (at := first_index(info != 0)) is not None:
+        problem = f"is singular: its pivot number {int(info[at])} is zero"
+        raise CommandError(f"{file}: {name_matrix(at)} {problem}{hint_for(working)}")
+    backward, estimated = _errors(a.double(), b.double(), x, matrices)
+    _refuse_meaningless(x, b, backward, estimated, file)
+    return x, seconds, {"backward": backward, "estimated": estimated}
+
+
+def _by_qr(a: Tensor, b: Tensor, working: torch.dtype, file: Path) -> tuple[Tensor, float, dict[str, Tensor]]:
+    """The residual error is each column's, as a share of its right-hand side's norm."""
+    matrices, sides = a.to(working), b.to(working)
+    try:
+        fit, seconds = timed(lambda: linalg.lstsq(matrices, sides), a.device)
+    except SingularMatrixError as error:
+        raise CommandError(f"{file}: {str(error).partition(': ')[2].partition(',')[0]}{hint_for(working)}") from error
+    x, unit = fit.solution, _largest(b.double())[..., None, :] if b.numel() else 1
+    residual, whole = ((each / unit).norm(dim=-2) for each in (b - a.double() @ x.double(), b.double()))
+    errors = (residual / whole).masked_fill(~b.any(-2), 0)
+    tiny = torch.finfo(working).tiny
+    if is_subnormal := bool(x.numel() and b.numel()):
+        sides_are_small = _largest(b.double()) / a.double().abs().amax((-2, -1))[..., None] < tiny
+        is_subnormal = bool((b.any(-2) & sides_are_small & (_largest(x) < tiny)).any())
+    if is_subnormal or not errors.isfinite().all():
+        raise CommandError(f"{file}: the solution is beyond the range of {torch.finfo(working).dtype}")
+    return x, seconds, {"residual": errors}
 
 
 def _shape_of_solution(a: Tensor, shape: tuple[int, ...], file: Path) -> tuple[int, ...]:
-    n, are_vectors = a.shape[-1], is_taken_for_vectors(shape, a)
+    (n, unknowns), are_vectors = a.shape[-2:], is_taken_for_vectors(shape, a)
     columns = (*shape, 1) if are_vectors else shape
     if len(columns) < 2 or columns[-2] != n:
         raise CommandError(f"{file}: its shape is {shape}, but A needs a vector of {n} entries, or columns of {n} rows")
     if (batch := broadcast_batch(a.shape, columns)) is None:
         raise CommandError(f"{file}: its shape is {shape}, but its batch must broadcast with {tuple(a.shape[:-2])}")
-    return (*batch, n) if are_vectors else (*batch, *columns[-2:])
+    return (*batch, unknowns) if are_vectors else (*batch, unknowns, columns[-1])
 
 
 def _check_entries(stored: Tensor, dtype: torch.dtype, file: Path) -> None:
@@ -104,7 +128,9 @@ def _folded(a: Tensor, b: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     last = list(range(-len(shared), 0))
     moved = b.expand(*batch, -1, -1).movedim(shared, last)
     columns = math.prod(moved.shape[len(batch) - len(shared) + 1 :])
-    return moved.reshape(*a.shape[:-1], columns), lambda x: x.reshape(moved.shape).movedim(last, shared)
+    unfolded, rows_axis = list(moved.shape), len(batch) - len(shared)
+    unfolded[rows_axis] = a.shape[-1]
+    return moved.reshape(*a.shape[:-1], columns), lambda x: x.reshape(unfolded).movedim(last, shared)
 
 
 def _errors(a: Tensor, b: Tensor, x: Tensor, matrices: Tensor) -> tuple[Tensor, Tensor]:

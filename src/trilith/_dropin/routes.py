@@ -63,10 +63,23 @@ def _solve_triangular(a: Tensor, b: Tensor, *, out: Tensor | None = None, **opti
 
 
 def _cholesky_inverse(factor: Tensor, upper: bool = False, *, out: Tensor) -> Tensor | None:
-    if out.untyped_storage().nbytes() == 0 == out.numel() and out.dtype is factor.dtype and out.device == factor.device:
-        inverse = linalg.cholesky_inverse(factor, upper)  # a call that resizes its output is never cached
-        return out.set_(inverse.untyped_storage(), inverse.storage_offset(), inverse.shape, inverse.stride())
-    return _into(out, linalg.cholesky_inverse, factor, upper=upper)
+    return _into_new(out, linalg.cholesky_inverse, factor, upper=upper)
+
+
+def _qr(a: Tensor, mode: Any = "reduced", **outs: Tensor) -> tuple[Tensor, ...]:
+    return tuple(linalg.qr(a, mode, out=(outs["Q"], outs["R"]) if outs else None))
+
+
+def _geqrf(matrices: Tensor, **outs: Tensor) -> tuple[Tensor, ...]:
+    return tuple(linalg.geqrf(matrices, out=(outs["a"], outs["tau"]) if outs else None))
+
+
+def _householder_product(packed: Tensor, tau: Tensor, *, out: Tensor) -> Tensor | None:
+    return _into_new(out, linalg.householder_product, packed, tau)
+
+
+def _ormqr(packed: Tensor, tau: Tensor, *rest: Any, out: Tensor | None = None) -> Tensor | None:
+    return linalg.ormqr(packed, tau, *rest, out=out) if tau.shape[-1:] == (min(packed.shape[-2:]),) else None
 
 
 def _mm(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor | None:
@@ -103,6 +116,17 @@ def _is_ordinary(factor: Any) -> bool:
     return type(factor) in (int, float) and bool(_FLOAT32.tiny <= abs(factor) <= _FLOAT32.max)
 
 
+def _into_new(out: Tensor, function: Callable[..., Tensor], *inputs: Tensor, **options: bool) -> Tensor | None:
+    """For an `out` that PyTorch's other form may have just made. A call that resizes its output is never cached."""
+    if out.untyped_storage().nbytes() == 0 == out.numel() and (out.dtype, out.device) == (
+        inputs[0].dtype,
+        inputs[0].device,
+    ):
+        result = function(*inputs, **options)
+        return out.set_(result.untyped_storage(), result.storage_offset(), result.shape, result.stride())
+    return _into(out, function, *inputs, **options)
+
+
 def _into(out: Tensor | None, solve: Callable[..., Tensor], *inputs: Tensor, **options: bool) -> Tensor | None:
     """Never in place: if a later kernel of the solve cannot run, PyTorch must find the inputs as they were."""
     if out is None or not any(same_view(out, tensor) for tensor in inputs):
@@ -124,6 +148,10 @@ LINALG_ROUTES = (
     # `solve`, `det` and the other forms call these.
     _route("linalg.lu_factor_ex", rules.objection_to_lu, partial(_by_lu, linalg.lu_factor_ex)),
     _route("linalg.inv_ex", rules.objection_to_lu, partial(_by_lu, linalg.inv_ex), "", ".inverse"),
+    _route("linalg.qr", rules.objection_to_qr, _qr),
+    _route("geqrf", rules.objection_to_qr, _geqrf, "", ".a"),
+    _route("linalg.householder_product", rules.objection_to_reflectors, _householder_product, ".out"),
+    _route("ormqr", rules.objection_to_reflectors, _ormqr),
 )
 PRODUCT_ROUTES = (
     _route("mm", rules.objection_to_product, _mm),

@@ -24,6 +24,9 @@ _MIN_PRODUCT_TERMS = 1 << 32
 _TINY_SIDES = range(2, 17)
 _MIN_TINY_BATCH = 1 << 15
 
+# A product of reflectors is several launches, which PyTorch needs too only for several matrices or blocks.
+_MIN_REFLECTED_BATCH, _MIN_REFLECTORS = 4, 256
+
 # Any other GPU gets only what its data sheet leaves in no doubt.
 _MEASURED_GPU = (9, 0)
 # A100, B200 and B300. Elsewhere three FP16 products need not be quicker than one in FP32.
@@ -56,11 +59,24 @@ def objection_to_cholesky_solve(b: Tensor, factor: Tensor, *_upper: Any) -> str 
 
 def objection_to_lu(a: Tensor) -> str | None:
     """For `linalg.lu_factor_ex` and `linalg.inv_ex`."""
+    return "size" if a.dtype in _TYPES and a.shape[-1:] != a.shape[-2:-1] else objection_to_qr(a)
+
+
+def objection_to_qr(a: Tensor, *_mode: Any) -> str | None:
+    """For `linalg.qr` and `geqrf`."""
     if a.dtype not in _TYPES:
         return "type"
-    if a.ndim < 2 or a.numel() == 0 or a.shape[-1] != a.shape[-2]:
+    if a.ndim < 2 or a.numel() == 0:
         return "size"
     return _objection_to_gpu(a, a, lambda *_: False)
+
+
+def objection_to_reflectors(packed: Tensor, tau: Tensor, *_others: Any) -> str | None:
+    """For `linalg.householder_product` and `ormqr`. PyTorch takes a batch's matrices one at a time."""
+    is_small = (
+        packed.ndim >= 2 and math.prod(packed.shape[:-2]) < _MIN_REFLECTED_BATCH and tau.numel() < _MIN_REFLECTORS
+    )
+    return "size" if packed.dtype in _TYPES and is_small else objection_to_qr(packed)
 
 
 def objection_to_product(a: Tensor, b: Tensor) -> str | None:

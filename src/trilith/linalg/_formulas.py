@@ -3,6 +3,7 @@
 Where nothing follows the call, as in an ordinary backward pass, the product engine does the masks and sums itself.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from trilith._ops.gemm.product import Product
 from trilith._tensor.layouts import distinct_members
 from trilith._tensor.outputs import Output
 from trilith._torch.internals import is_plain_call, is_watched
-from trilith._torch.operation import Operation
 from trilith.blas._operations import MATMUL, PRODUCT, fold_summed_axes
 
 
@@ -71,7 +71,7 @@ def product_plus(left: Tensor, right: Tensor, weights: Tensor, scratch: Tensor) 
     return scratch
 
 
-def constant_factors(factorisation: Operation, a: Tensor, *options: Any) -> list[Tensor]:
+def constant_factors(factorisation: Callable[..., Any], a: Tensor, *options: Any) -> list[Tensor]:
     """Its results, of which info is last. No derivative follows them. What `expand` repeated is factored once."""
     a, batch = a.detach(), a.shape[:-2]
     if is_watched() or 0 not in a.stride()[:-2]:  # a trace may be run again with other strides

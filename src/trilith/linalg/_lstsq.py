@@ -1,6 +1,7 @@
 """Least squares, by QR."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,20 +10,19 @@ from torch import Tensor
 from trilith._errors import ArgumentError
 from trilith._tensor.checks import Array, as_input, as_operand
 from trilith._tensor.dtypes import WIDE_TYPES
-from trilith._tensor.layouts import distinct_members
+from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import note, only_reads
-from trilith._torch.internals import is_plain_call
 from trilith._torch.library import on_own_shards
+from trilith._torch.operation import Operation, Result
 from trilith.linalg._failures import SINGULAR
-from trilith.linalg._formulas import product
+from trilith.linalg._formulas import constant_factors, minus, outer_operands, product, transposed_if
 from trilith.linalg._general import is_taken_for_vectors
-from trilith.linalg._qr import QR
 from trilith.linalg._reflectors import GEQRF, ORMQR
-from trilith.linalg._solves import SOLVE_TRIANGULAR, as_right_hand_side, triangular_inverse
+from trilith.linalg._solves import SOLVE_TRIANGULAR, as_right_hand_side, solution_of, triangular_inverse
 
 _ROUNDINGS = 4  # columns that depend on each other seem to be apart by fewer eps than this
 _POWER_STEPS = 3
-_DEFICIENT = SINGULAR._replace(problem="A does not have full rank, to working precision or by rcond")
+_DEFICIENT = SINGULAR._replace(problem="A is not of full rank, to working precision or by rcond")
 
 
 class LstsqResult(NamedTuple):
@@ -58,25 +58,19 @@ def lstsq(A: Array, B: Array, rcond: float | None = None) -> LstsqResult:
     are_vectors, (rows, columns) = is_taken_for_vectors(given.shape, a), a.shape[-2:]
     b = as_right_hand_side(given[..., None] if are_vectors else given, "A", a.mT)
     note(None)
-    is_plain = is_plain_call(a, b)
-    distinct = distinct_members(a) if is_plain else a
-    if rows < columns:
-        r, q = QR(distinct.mT, "reduced")
-        x = product(SOLVE_TRIANGULAR(r.mT, b, False, True, False).mT, q.mT).mT
-    elif is_plain and distinct.shape[:-2] == b.shape[:-2]:
-        packed, tau = GEQRF(distinct)
-        r, projected = packed[..., :columns, :].triu(), ORMQR(packed, tau[..., None, :], b, True, True)
-        x = SOLVE_TRIANGULAR(r, projected[..., :columns, :], True, True, False)
-    else:
-        r, q = QR(distinct, "reduced")
-        x = SOLVE_TRIANGULAR(r, product(q.mT, b), True, True, False)
-    info = on_own_shards(lambda each: _is_deficient(each, rcond), r.detach())
+    tall = transposed_if(rows < columns, a)
+    packed, tau, info = constant_factors(_factored, tall, rcond)
     _DEFICIENT.raise_first(info, "lstsq", "geqrf and ormqr")
-
-    x = x.expand(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), -1, -1).mT.contiguous().mT
+    x = _BY_PSEUDOINVERSE(tall, packed, tau, b, rows < columns)
     residuals = (product(a, x) - b).square().sum(-2) if rows > columns else a.new_empty(0)
     rank = a.new_full(a.shape[:-2], min(rows, columns), dtype=torch.int64)
     return LstsqResult(x[..., 0] if are_vectors else x, residuals, rank, a.new_empty(0))
+
+
+def _factored(tall: Tensor, rcond: float | None) -> tuple[Tensor, Tensor, Tensor]:
+    packed, tau = GEQRF(tall)
+    info = on_own_shards(lambda each: _is_deficient(each[..., : each.shape[-1], :].triu(), rcond), packed)
+    return packed, tau[..., None, :], info
 
 
 def _is_deficient(r: Tensor, rcond: float | None) -> Tensor:
@@ -104,3 +98,57 @@ def _norm(matrices: Tensor) -> Tensor:
         vector = product(matrices, vector / vector.norm(dim=-2, keepdim=True))
     length: Tensor = vector.norm(dim=(-2, -1))
     return length
+
+
+def _solved(tall: Tensor, packed: Tensor, tau: Tensor, b: Tensor, is_wide: bool) -> Tensor:
+    rows, columns = packed.shape[-2:]
+    r = packed[..., :columns, :]
+    if is_wide:
+        short = SOLVE_TRIANGULAR(r.mT, b, False, True, False)
+        x: Tensor = ORMQR(packed, tau, torch.nn.functional.pad(short, (0, 0, 0, rows - columns)), True, False)
+    else:
+        x = SOLVE_TRIANGULAR(r, ORMQR(packed, tau, b, True, True)[..., :columns, :], True, True, False)
+    return x
+
+
+def _layout(packed: Tensor, b: Tensor, is_wide: bool, **_: Tensor) -> dict[str, Result]:
+    shape = *solution_of(packed, b).shape[:-2], packed.shape[-2 if is_wide else -1], b.shape[-1]
+    return {"out": Result(shape, b.dtype, is_column_major=True)}
+
+
+def _tangent(
+    tangents: Changes, x: Tensor, b: Tensor, tall: Tensor, packed: Tensor, tau: Tensor, is_wide: bool
+) -> Tensor:
+    """Golub and Pereyra's formula. At full rank one of its two projections is zero."""
+    times = partial(_BY_PSEUDOINVERSE, tall, packed, tau)
+    if tangents[0] is None:
+        return minus(times(tangents[3], is_wide), None)
+    a, of_a = (transposed_if(is_wide, each) for each in (tall, tangents[0]))
+    side = minus(tangents[3], product(of_a, x))
+    if is_wide:
+        turn = product(of_a.mT, times(x, False))
+        return minus(turn, times(product(a, turn) - side, True))
+    return minus(times(side + times(product(of_a.mT, b - product(a, x)), True), False), None)
+
+
+def _gradients(
+    wanted: Wanted, gradient: Tensor, x: Tensor, b: Tensor, tall: Tensor, packed: Tensor, tau: Tensor, is_wide: bool
+) -> Changes:
+    """The adjoint of `_tangent`."""
+    times, a = partial(_BY_PSEUDOINVERSE, tall, packed, tau), transposed_if(is_wide, tall)
+    y = times(gradient, not is_wide)
+    if not wanted[0]:
+        return None, None, None, y
+    left, right = (times(x, False), gradient - product(a.mT, y)) if is_wide else (b - product(a, x), times(y, False))
+    of_a = product(*outer_operands(torch.cat([left, -y], -1), torch.cat([right, x], -1), a))
+    return transposed_if(is_wide, of_a), None, None, y
+
+
+_BY_PSEUDOINVERSE: Operation = Operation(  # of `tall`, or of its transpose. Derivatives go to that, and not its factors
+    name="lstsq",
+    schema="(Tensor tall, Tensor packed, Tensor tau, Tensor b, bool is_wide) -> Tensor",
+    results=_layout,
+    reference=_solved,
+    build=None,
+    derivatives=Derivatives(lambda x, *given: (x, given[3], *given[:3], given[4]), _gradients, _tangent),
+)

@@ -1,6 +1,7 @@
 """QR in LAPACK's packed form, and products with its Householder reflectors."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,11 +10,11 @@ from trilith._errors import ArgumentError
 from trilith._ops.geqrf import build
 from trilith._tensor.checks import Array, as_operand, check_alike, check_flag
 from trilith._tensor.dtypes import WIDE_TYPES
+from trilith._tensor.layouts import broadcast_batch
+from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import writes
-from trilith._torch.internals import is_plain_call
-from trilith._torch.library import on_own_shards
 from trilith._torch.operation import Operation, Result
-from trilith.linalg._formulas import identity_like, product, transposed_if
+from trilith.linalg._formulas import identity_like, minus, product, transposed_if, triangle
 from trilith.linalg._outputs import checked_outputs, delivered
 from trilith.linalg._solves import SOLVE_TRIANGULAR, solution_of
 
@@ -47,9 +48,7 @@ def householder_product(input: Array, tau: Array, *, out: Array | None = None) -
     if packed.shape[-2] < packed.shape[-1]:
         raise ArgumentError(f"input has shape {tuple(packed.shape)}, but needs at least as many rows as columns")
     outputs = checked_outputs(out, {"out": solution_of(packed, packed)}, input=packed, tau=taus)
-    if is_plain_call(packed, taus):
-        return delivered(outputs, _ORGQR(packed, taus[..., None, :]))[0]
-    return delivered(outputs, on_own_shards(_differentiable_q, packed, taus[..., None, :]))[0]
+    return delivered(outputs, ORMQR(packed, taus[..., None, :], None, True, False))[0]
 
 
 @writes("out")
@@ -74,14 +73,7 @@ def ormqr(
         needed = (*packed.shape[:-2], *(packed.shape[-2], "k")[:: 1 if left else -1])
         raise ArgumentError(f"other has shape {tuple(c.shape)}, but input needs ({', '.join(map(str, needed))})")
     outputs = checked_outputs(out, {"out": solution_of(c, c)}, input=packed, tau=taus, other=c)
-    if is_plain_call(packed, taus, c):
-        return delivered(outputs, ORMQR(packed, taus[..., None, :], c, left, transpose))[0]
-
-    def differentiable(packed: Tensor, rows: Tensor, c: Tensor) -> Tensor:
-        result = _reflected(packed, rows, transposed_if(not left, c), transpose == left)
-        return _column_major(transposed_if(not left, result))
-
-    return delivered(outputs, on_own_shards(differentiable, packed, taus[..., None, :], c))[0]
+    return delivered(outputs, ORMQR(packed, taus[..., None, :], c, left, transpose))[0]
 
 
 def _checked(input: Array, tau: Array) -> tuple[Tensor, Tensor]:
@@ -95,20 +87,73 @@ def _checked(input: Array, tau: Array) -> tuple[Tensor, Tensor]:
     return packed, taus
 
 
-def _reflected(packed: Tensor, tau: Tensor, c: Tensor, is_transposed: bool) -> Tensor:
-    """By the formula of `Reflectors`, with all in one block, in calls that have derivatives. `tau` is rows."""
-    used = packed[..., : tau.shape[-1]]
-    v = used.tril(-1) + identity_like(used)
-    gram, weights = (tau.mT * product(v.mT, each) for each in (v, c))
-    return c - product(v, SOLVE_TRIANGULAR(gram, weights, not is_transposed, True, True))
+class _Terms:
+    """Of the formula that `Reflectors` has, with all in one block: Q C = C - V Y, where Y = D Z and Z = V^T C - N Y.
+
+    N is the strict upper triangle of V^T V; or for Q^T, the lower. Without `other`, C is the identity.
+    """
+
+    def __init__(self, packed: Tensor, tau: Tensor, other: Tensor | None, left: bool, transpose: bool) -> None:
+        used = packed[..., : tau.shape[-1]]
+        self.is_upper, self.d, self.v = transpose != left, tau.mT, used.tril(-1) + identity_like(used)
+        self.c = identity_like(packed) if other is None else transposed_if(not left, other)
+        self.n, projected = self.strict(product(self.v.mT, self.v)), product(self.v.mT, self.c)
+        self.y = self.solved(self.d * projected)
+        self.z = projected - product(self.n, self.y)
+
+    def strict(self, squares: Tensor) -> Tensor:
+        return triangle(squares, self.is_upper, strict=True)
+
+    def solved(self, b: Tensor, is_transposed: bool = False) -> Tensor:
+        """By I + D N."""
+        matrix = transposed_if(is_transposed, self.d * self.n)
+        x: Tensor = SOLVE_TRIANGULAR(matrix, b, self.is_upper != is_transposed, True, True)
+        return x
 
 
-def _differentiable_q(packed: Tensor, tau: Tensor) -> Tensor:
-    return _column_major(_reflected(packed, tau, identity_like(packed), False))
+def _tangent(
+    tangents: Sequence[Tensor | None], packed: Tensor, tau: Tensor, other: Any, left: bool, transpose: bool
+) -> Tensor:
+    of_packed, of_tau, of_other = tangents[:3]
+    through_other = None if of_other is None else ORMQR(packed, tau, of_other, left, transpose)
+    if of_packed is None and of_tau is None:
+        return minus(through_other, None)
+    t = _Terms(packed, tau, other, left, transpose)
+    of_v = torch.zeros_like(t.v) if of_packed is None else of_packed[..., : tau.shape[-1]].tril(-1)
+    half = product(of_v.mT, t.v)
+    sides = t.d * (product(of_v.mT, t.c) - product(t.strict(half + half.mT), t.y))
+    of_y = t.solved(sides if of_tau is None else sides + of_tau.mT * t.z)
+    return minus(through_other, transposed_if(not left, product(of_v, t.y) + product(t.v, of_y)))
 
 
-def _column_major(matrices: Tensor) -> Tensor:
-    return matrices.mT.clone(memory_format=torch.contiguous_format).mT
+def _gradients(
+    wanted: Wanted, gradient: Tensor, packed: Tensor, tau: Tensor, other: Any, left: bool, transpose: bool
+) -> Changes:
+    """The adjoint of `_tangent`."""
+    of_other = ORMQR(packed, tau, gradient, left, not transpose) if wanted[2] else None
+    if not any(wanted[:2]):
+        return None, None, of_other
+    t, gradient = _Terms(packed, tau, other, left, transpose), transposed_if(not left, gradient)
+    of_sides = t.solved(product(t.v.mT, gradient), is_transposed=True)
+    half = t.strict(product(t.d * of_sides, t.y.mT))
+    of_v = product(t.v, half + half.mT) - product(gradient, t.y.mT) - product(t.c, (t.d * of_sides).mT)
+    of_packed = torch.nn.functional.pad(of_v.tril(-1), (0, packed.shape[-1] - tau.shape[-1]))
+    return of_packed, -(of_sides * t.z).sum(-1)[..., None, :], of_other
+
+
+def _product_layout(packed: Tensor, tau: Tensor, other: Tensor | None, **_: bool) -> dict[str, Result]:
+    like = packed if other is None else other
+    batch = broadcast_batch(solution_of(tau, packed).shape, like.shape) or ()
+    return {"out": Result((*batch, *like.shape[-2:]), like.dtype, is_column_major=True)}
+
+
+def _product_reference(packed: Tensor, tau: Tensor, other: Tensor | None, left: bool, transpose: bool) -> Tensor:
+    batch = _product_layout(packed, tau, other)["out"].shape[:-2]
+    packed, taus = packed.expand(*batch, -1, -1), tau[..., 0, :].expand(*batch, -1)
+    if other is None:
+        q: Tensor = torch.linalg.householder_product(packed, taus)
+        return q
+    return torch.ormqr(packed[..., : taus.shape[-1]], taus, other.expand(*batch, -1, -1), left, transpose)
 
 
 def _packed_results(A: Tensor) -> dict[str, Result]:
@@ -122,17 +167,11 @@ GEQRF = Operation(
     reference=lambda A: torch.geqrf(A),
     build=build.geqrf,
 )
-_ORGQR = Operation(
-    name="orgqr",
-    schema="(Tensor packed, Tensor tau) -> Tensor",
-    results=lambda packed, tau: {"out": solution_of(packed, packed)},
-    reference=lambda packed, tau: torch.linalg.householder_product(packed, tau[..., 0, :]),
-    build=build.orgqr,
-)
-ORMQR = Operation(
+ORMQR: Operation = Operation(  # `tau` is rows. Without `other` it is LAPACK's orgqr
     name="ormqr",
-    schema="(Tensor packed, Tensor tau, Tensor other, bool left, bool transpose) -> Tensor",
-    results=lambda other, **_: {"out": solution_of(other, other)},
-    reference=lambda packed, tau, **rest: torch.ormqr(packed[..., : tau.shape[-1]], tau[..., 0, :], *rest.values()),
+    schema="(Tensor packed, Tensor tau, Tensor? other, bool left, bool transpose) -> Tensor",
+    results=_product_layout,
+    reference=_product_reference,
     build=build.ormqr,
+    derivatives=Derivatives(lambda _, *arguments: arguments, _gradients, _tangent),
 )

@@ -67,7 +67,7 @@ def test_dependent_columns_are_refused(any_device, dtype, name, rows):
     a = torch.randn(2, rows, 6, dtype=dtype)
     DEPENDENT[name](a[1])
     for each in (a, a.mT):
-        with pytest.raises(torch.linalg.LinAlgError, match=r"\(Batch element 1\): A does not have full rank"):
+        with pytest.raises(torch.linalg.LinAlgError, match=r"\(Batch element 1\): A is not of full rank"):
             trilith.lstsq(each.to(any_device), each[..., :1].to(any_device))
 
 

@@ -39,9 +39,22 @@ def test_results_and_gradients_on_pytorch_s_samples(quick_device, dtype, name):
         result, expected = ours(*arguments, **sample.kwargs), entry.op(*arguments, **sample.kwargs)
         result, expected = differentiable_parts(result), differentiable_parts(expected)
         weights = torch.randn_like(expected)
-        gradients, theirs = (list(torch.autograd.grad(x, wanting, weights)) for x in (result, expected))
+        gradients, theirs = (
+            list(torch.autograd.grad(x, wanting, weights, materialize_grads=True)) for x in (result, expected)
+        )
         if name.startswith("cholesky_"):  # PyTorch gives the factor's unread triangle a gradient
             theirs[-1] = theirs[-1].triu() if sample.kwargs.get("upper") else theirs[-1].tril()
         for x, y in zip([result, *gradients], [expected, *theirs], strict=True):
             scale = y.abs().max().item() if y.numel() else 0
             assert_close(x, y, rtol=0, atol=1000 * torch.finfo(dtype).eps * scale)
+
+
+def test_least_squares_on_pytorch_s_samples(quick_device, dtype):
+    """They differ in PyTorch's driver too, which makes no difference at full rank."""
+    for sample in entry_for("linalg.lstsq").sample_inputs(quick_device, dtype, requires_grad=True):
+        inputs = sample.input, *sample.args
+        result, expected = trilith.lstsq(*inputs).solution, torch.linalg.pinv(inputs[0]) @ inputs[1]
+        weights = torch.randn_like(expected)
+        gradients, theirs = (torch.autograd.grad(x, inputs, weights) for x in (result, expected))
+        for x, y in zip([result, *gradients], [expected, *theirs], strict=True):
+            assert_close(x, y, rtol=0, atol=1e4 * torch.finfo(dtype).eps * y.abs().max().item())

@@ -3,20 +3,21 @@
 import math
 from collections.abc import Iterator
 
-from trilith._jit.arguments import Number, Workspace
+from trilith._jit.arguments import Workspace
 from trilith._jit.device import DeviceInfo
 from trilith._jit.program import Program
 from trilith._kernels.launches import WARP, check_supported
 from trilith._kernels.views import NOTHING, Views
 from trilith._ops.gemm.geam import build_fill_out, build_geam
-from trilith._ops.geqrf.larfb import Reflectors, blocks_of
+from trilith._ops.geqrf.larfb import ZERO, Reflectors, blocks_of
 from trilith._ops.geqrf.panels import QrInRegisters, SmallQr, in_registers, in_warp, panel_program, slab_of
 from trilith._rounding import divide_up, round_up
 from trilith._tensor.folding import Operand, Operands
+from trilith._tensor.layouts import distinct_members
 
 
-def geqrf(device: DeviceInfo, packed: Operand, tau: Operand, A: Operand) -> Program:
-    """R, with the reflectors below it."""
+def geqrf(device: DeviceInfo, packed: Operand, tau: Operand, A: Operand, is_narrow: bool = False) -> Program:
+    """R, with the reflectors below it. Narrow blocks keep products from packing the whole matrix."""
     check_supported("a QR factorisation", A.dtype, device)
     (rows, columns), flat, given = A.shape[-2:], _flat(packed), _evenly_spaced(A)
     batch, results = flat.shape[0], Views.of_flat(flat)
@@ -32,7 +33,7 @@ def geqrf(device: DeviceInfo, packed: Operand, tau: Operand, A: Operand) -> Prog
         ):
             return Program(*copy, whole)
     blocked = _Blocked(device, flat, tau.viewed(lambda x: x.view(batch, 1, -1)))
-    return Program(build_geam(device, packed, A), *map(blocked.factor, blocks_of(min(rows, columns))))
+    return Program(build_geam(device, packed, A), *map(blocked.factor, blocks_of(min(rows, columns), is_narrow)))
 
 
 def qr(device: DeviceInfo, R: Operand, Q: Operand, A: Operand, mode: str) -> Program:
@@ -45,7 +46,8 @@ def qr(device: DeviceInfo, R: Operand, Q: Operand, A: Operand, mode: str) -> Pro
     packed = Operand.in_workspace(workspace, (*batch, columns, rows), A.dtype).mT
     tau = Operand.in_workspace(workspace, (*batch, 1, steps), A.dtype)
     top = packed.viewed(lambda x: x[..., : R.shape[-2], :])
-    parts = [geqrf(device, packed, tau, A), build_fill_out(device, R, top, "upper triangular")]
+    lacks_room = not Q.shape[-1] and rows > 2 * columns  # the workspace may be only twice A and R
+    parts = [geqrf(device, packed, tau, A, lacks_room), build_fill_out(device, R, top, "upper triangular")]
     if Q.shape[-1]:
         square = packed.viewed(lambda x: x[..., :steps, :steps])
         parts.append(build_fill_out(device, square, square, "lower unitriangular"))
@@ -53,26 +55,24 @@ def qr(device: DeviceInfo, R: Operand, Q: Operand, A: Operand, mode: str) -> Pro
     return Program(*parts, workspaces=[workspace])
 
 
-def orgqr(device: DeviceInfo, out: Operand, packed: Operand, tau: Operand) -> Program:
-    """Q's first columns. `tau` is rows."""
-    check_supported("a product of reflectors", out.dtype, device)
-    if not tau.shape[-1]:
-        return build_fill_out(device, out, Operand(Number(0.0)), "lower unitriangular")
-    unpacking, reflectors = _unpacked(device, workspace := Workspace(), packed, tau)
-    return Program(unpacking, *reflectors.formed(device, out), workspaces=[workspace])
-
-
 def ormqr(
-    device: DeviceInfo, out: Operand, packed: Operand, tau: Operand, other: Operand, left: bool, transpose: bool
+    device: DeviceInfo, out: Operand, packed: Operand, tau: Operand, other: Operand | None, left: bool, transpose: bool
 ) -> Program:
-    """`other`, with Q or its transpose on one side. `tau` is rows."""
+    """`other`, with Q or its transpose on one side; or without it, Q's first columns. `tau` is rows."""
     check_supported("a product of reflectors", out.dtype, device)
-    copy = build_geam(device, out, other)
+    start = (
+        build_fill_out(device, out, ZERO, "lower unitriangular") if other is None else build_geam(device, out, other)
+    )
     if not tau.shape[-1]:
-        return copy
-    unpacking, reflectors = _unpacked(device, workspace := Workspace(), packed, tau)
-    applying = reflectors.applied(device, out if left else out.mT, transpose == left)
-    return Program(copy, unpacking, *applying, workspaces=[workspace])
+        return start
+    used, workspace = packed.viewed(lambda x: distinct_members(x[..., : tau.shape[-1]])), Workspace()
+    v = Operand.in_workspace(workspace, used.mT.shape, used.dtype).mT
+    reflectors = Reflectors(v.viewed(lambda x: x.expand(*out.shape[:-2], -1, -1)), tau)
+    if other is None:
+        steps = [*reflectors.formed(device, out)]
+    else:
+        steps = [start, *reflectors.applied(device, out if left else out.mT, transpose == left)]
+    return Program(build_fill_out(device, v, used, "lower unitriangular"), *steps, workspaces=[workspace])
 
 
 def _flat(results: Operand) -> Operand:
@@ -83,12 +83,6 @@ def _evenly_spaced(matrices: Operand) -> Views | None:
     operands = Operands(matrices)
     batch = operands.as_one(operands.batch)
     return batch and Views.of(matrices, batch.strides["out"])
-
-
-def _unpacked(device: DeviceInfo, workspace: Workspace, packed: Operand, tau: Operand) -> tuple[Program, Reflectors]:
-    used = packed.viewed(lambda x: x[..., : tau.shape[-1]])
-    v = Operand.in_workspace(workspace, used.mT.shape, used.dtype).mT
-    return build_fill_out(device, v, used, "lower unitriangular"), Reflectors(v, tau)
 
 
 class _Blocked:

@@ -1,7 +1,7 @@
 """The programs that apply reflectors, a block at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,16 +15,18 @@ from trilith._ops.gemm.geam import build_fill_out
 from trilith._ops.trsm.build import build as trsm
 from trilith._rounding import next_power_of_2
 from trilith._tensor.folding import Operand
+from trilith._tensor.layouts import distinct_members
 
-_MINUS_ONE, _ZERO = Operand(Number(-1.0)), Operand(Number(0.0))
+_MINUS_ONE, ZERO = Operand(Number(-1.0)), Operand(Number(0.0))
 # Wide blocks make better products, but each block's Gram matrix is further work.
-_LEAST_BLOCK, _MOST_BLOCK, _BLOCKS = 256, 2048, 8
+_LEAST_BLOCK, _MOST_BLOCK, _BLOCKS = 128, 2048, 8
 _TALL = 8
 
 
-def blocks_of(count: int) -> list[range]:
+def blocks_of(count: int, is_narrow: bool = False) -> list[range]:
     """Of so many reflectors."""
-    width = min(max(_LEAST_BLOCK, next_power_of_2(count // _BLOCKS)), _MOST_BLOCK)
+    wide = min(max(2 * _LEAST_BLOCK, next_power_of_2(count // _BLOCKS)), _MOST_BLOCK)
+    width = _LEAST_BLOCK if is_narrow or count < 4 * _LEAST_BLOCK else wide
     return [range(first, min(first + width, count)) for first in range(0, count, width)]
 
 
@@ -49,15 +51,22 @@ class Reflectors(NamedTuple):
     def times(self, device: DeviceInfo, c: Operand, is_transposed: bool, filled: int | None = None) -> Program:
         """`c` becomes Q c or Q^T c. Its rows from `filled` on stand for zeros, whatever they hold."""
         *batch, rows, count = self.v.shape
-        sums = Operand.in_workspace(workspace := Workspace(), (*batch, count + c.shape[-1], count), c.dtype)
-        gram, weights = sums.viewed(lambda x: x[..., :count, :]), sums.viewed(lambda x: x[..., count:, :])
         (c_top, c_rest), (v_top, v_rest) = (_cut(each, rows if filled is None else filled) for each in (c, self.v))
+        workspace = Workspace()
+
+        def room(batch: Sequence[int], columns: int) -> Operand:
+            return Operand.in_workspace(workspace, (*batch, columns, count), c.dtype)
+
         if filled is None and (both := _side_by_side(self.v, c)):
-            summed = [(sums, both, self.v)]
+            gram, weights = _cut(sums := room(batch, both.shape[-1]), count)
+            summed = [(sums, both, self.v, self.tau)]
         else:
-            summed = [(gram, self.v, self.v), (weights, c_top, v_top)]
+            v, tau = (each.viewed(distinct_members) for each in self)
+            is_shared = all(math.prod(each.shape[:-2]) == 1 for each in (v, tau))
+            gram, weights = room([1] * len(batch) if is_shared else batch, count), room(batch, c.shape[-1])
+            summed = [(gram, v, v, tau) if is_shared else (gram, self.v, *self), (weights, c_top, v_top, self.tau)]
         split = _least_split(count, c.dtype)
-        summing = (gemm(device, out, split, a=a.mT, b=b, dtype=c.dtype, column_scale=self.tau) for out, a, b in summed)
+        summing = (gemm(device, out, split, a=a.mT, b=b, dtype=c.dtype, column_scale=tau) for out, a, b, tau in summed)
         solving = trsm(device, weights.mT, A=gram.mT, B=weights.mT, upper=not is_transposed, unitriangular=True)
         assert solving
         updates = [_minus_product(device, c_top, v_top, weights.mT, addend=c_top)]
@@ -76,10 +85,10 @@ class Reflectors(NamedTuple):
         *blocks, last = [range(count)] if is_tall else blocks_of(count)
         width, first = q.shape[-1], last.start
         if blocks:
-            yield build_fill_out(device, q.viewed(lambda x: x[..., :first]), _ZERO, "lower unitriangular")
-            yield build_fill_out(device, q.viewed(lambda x: x[..., :first, first:]), _ZERO, "lower triangular")
+            yield build_fill_out(device, q.viewed(lambda x: x[..., :first]), ZERO, "lower unitriangular")
+            yield build_fill_out(device, q.viewed(lambda x: x[..., :first, first:]), ZERO, "lower triangular")
         corner = _from_diagonal(q, first)
-        yield build_fill_out(device, _cut(corner, width - first)[0], _ZERO, "lower unitriangular")
+        yield build_fill_out(device, _cut(corner, width - first)[0], ZERO, "lower unitriangular")
         yield self.block(last).times(device, corner, is_transposed=False, filled=width - first)
         for block in reversed(blocks):
             yield self.block(block).times(device, _from_diagonal(q, block.start), is_transposed=False)
