@@ -9,6 +9,7 @@ from support import bounds
 from support.compiling import ARCHITECTURES, Recorder, assert_compile_for
 from support.matrices import qr_families
 from support.plans import forget_plans
+from support.processes import assert_sanitizer_finds_nothing
 from support.products import scattered
 from torch.testing import assert_close
 
@@ -138,3 +139,17 @@ def test_large_matrices_and_batches(dtype, shape):
     q, r = trilith.qr(a)
     assert bounds.qr(q, r, a) <= bounds.c_for(shape[-2], is_random=True)
     assert all(torch.equal(trilith.qr(a).Q, q) for _ in range(2))
+
+
+RAGGED_SIZES = """
+import torch, trilith
+for dtype in (torch.float32, torch.float64):
+    for shape in (9, 27, 11), (3, 50, 13), (200, 15), (1001, 11), (17_001, 11):
+        trilith.geqrf(torch.randn(shape, dtype=dtype, device="cuda"))
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.gpu
+def test_racecheck_finds_nothing_in_the_panels():
+    assert_sanitizer_finds_nothing("racecheck", "-c", RAGGED_SIZES)

@@ -20,7 +20,8 @@ from trilith._tensor.layouts import distinct_members
 _MINUS_ONE, ZERO = Operand(Number(-1.0)), Operand(Number(0.0))
 # Wide blocks make better products, but each block's Gram matrix is further work.
 _LEAST_BLOCK, _MOST_BLOCK, _BLOCKS = 128, 2048, 8
-_TALL = 8
+TALL = 8
+"""A matrix that has so many rows for each column is tall."""
 
 
 def blocks_of(count: int, is_narrow: bool = False) -> list[range]:
@@ -48,28 +49,28 @@ class Reflectors(NamedTuple):
             self.v.viewed(lambda x: x[..., first:, first:end]), self.tau.viewed(lambda x: x[..., first:end])
         )
 
-    def times(self, device: DeviceInfo, c: Operand, is_transposed: bool, filled: int | None = None) -> Program:
-        """`c` becomes Q c or Q^T c. Its rows from `filled` on stand for zeros, whatever they hold."""
+    def times(self, device: DeviceInfo, c: Operand, is_transposed: bool, top: Operand | None = None) -> Program:
+        """`c` becomes Q c or Q^T c. With a `top`, c stands for that over zeros, whatever it holds."""
         *batch, rows, count = self.v.shape
-        (c_top, c_rest), (v_top, v_rest) = (_cut(each, rows if filled is None else filled) for each in (c, self.v))
+        (c_top, c_rest), (v_top, v_rest) = (_cut(each, rows if top is None else top.shape[-2]) for each in (c, self.v))
         workspace = Workspace()
 
         def room(batch: Sequence[int], columns: int) -> Operand:
             return Operand.in_workspace(workspace, (*batch, columns, count), c.dtype)
 
-        if filled is None and (both := _side_by_side(self.v, c)):
+        if top is None and (both := _side_by_side(self.v, c)):
             gram, weights = _cut(sums := room(batch, both.shape[-1]), count)
             summed = [(sums, both, self.v, self.tau)]
         else:
             v, tau = (each.viewed(distinct_members) for each in self)
             is_shared = all(math.prod(each.shape[:-2]) == 1 for each in (v, tau))
             gram, weights = room([1] * len(batch) if is_shared else batch, count), room(batch, c.shape[-1])
-            summed = [(gram, v, v, tau) if is_shared else (gram, self.v, *self), (weights, c_top, v_top, self.tau)]
+            summed = [(gram, v, v, tau) if is_shared else (gram, self.v, *self), (weights, top or c, v_top, self.tau)]
         split = _least_split(count, c.dtype)
         summing = (gemm(device, out, split, a=a.mT, b=b, dtype=c.dtype, column_scale=tau) for out, a, b, tau in summed)
         solving = trsm(device, weights.mT, A=gram.mT, B=weights.mT, upper=not is_transposed, unitriangular=True)
         assert solving
-        updates = [_minus_product(device, c_top, v_top, weights.mT, addend=c_top)]
+        updates = [_minus_product(device, c_top, v_top, weights.mT, addend=top or c)]
         updates += [_minus_product(device, c_rest, v_rest, weights.mT)] if c_rest.shape[-2] else []
         return Program(*summing, solving, *updates, workspaces=[workspace])
 
@@ -81,15 +82,16 @@ class Reflectors(NamedTuple):
     def formed(self, device: DeviceInfo, q: Operand) -> Iterator[Program]:
         """Q's first columns, of which there are at least as many as reflectors. No block touches those to its left."""
         rows, count = self.v.shape[-2:]
-        is_tall = _TALL * count <= rows and count <= _MOST_BLOCK  # then the identity's zeros save the most in one block
+        is_tall = TALL * count <= rows and count <= _MOST_BLOCK  # then the identity's zeros save the most in one block
         *blocks, last = [range(count)] if is_tall else blocks_of(count)
         width, first = q.shape[-1], last.start
         if blocks:
             yield build_fill_out(device, q.viewed(lambda x: x[..., :first]), ZERO, "lower unitriangular")
             yield build_fill_out(device, q.viewed(lambda x: x[..., :first, first:]), ZERO, "lower triangular")
         corner = _from_diagonal(q, first)
-        yield build_fill_out(device, _cut(corner, width - first)[0], ZERO, "lower unitriangular")
-        yield self.block(last).times(device, corner, is_transposed=False, filled=width - first)
+        identity = _cut(corner, width - first)[0]
+        yield build_fill_out(device, identity, ZERO, "lower unitriangular")
+        yield self.block(last).times(device, corner, is_transposed=False, top=identity)
         for block in reversed(blocks):
             yield self.block(block).times(device, _from_diagonal(q, block.start), is_transposed=False)
 

@@ -113,7 +113,6 @@ def _by_parts(device: DeviceInfo, a: Operand, tau: Operand, r: Operand, above: O
         build_geam(device, stack_top, top),
         panel_program(device, stack, tau, r, above),
         build_geam(device, top, stack_top),
-        build_geam(device, below.viewed(lambda x: x[..., :width, :]), triangles),
-        Reflectors(v, taus).times(device, below, is_transposed=False, filled=width),
+        Reflectors(v, taus).times(device, below, is_transposed=False, top=triangles),
         workspaces=[workspace],
     )
