@@ -71,6 +71,7 @@ def test_systems_as_users_store_them(command, name):
 REFUSED = {
     "no matrix": (A[0], X, "A.npy: its shape is \\(3,\\), but a matrix"),
     "dependent columns": (np.ones((3, 2), "f4"), X.astype("f4"), "A is not of full rank in float32"),
+    "one unknown that underflows": ((A[:, :2] * [1e30, 1]).astype("f4"), (X * 1e-20).astype("f4"), "beyond the range"),
     "least squares that overflow": (A[:, :2] * 1e-200, X * 1e200, "the solution is beyond the range of float64"),
     "least squares that underflow": (A[:, :2] * 1e200, X * 1e-200, "the solution is beyond the range of float64"),
     "other rows": (A, X.T, "B.npy: its shape is \\(2, 3\\), but A needs a vector of 3 entries, or columns of 3 rows"),

@@ -93,13 +93,15 @@ def _by_qr(a: Tensor, b: Tensor, working: torch.dtype, file: Path) -> tuple[Tens
     x, unit = fit.solution, _largest(b.double())[..., None, :] if b.numel() else 1
     residual, whole = ((each / unit).norm(dim=-2) for each in (b - a.double() @ x.double(), b.double()))
     errors = (residual / whole).masked_fill(~b.any(-2), 0)
-    tiny = torch.finfo(working).tiny
-    if is_subnormal := bool(x.numel() and b.numel()):
-        sides_are_small = _largest(b.double()) / a.double().abs().amax((-2, -1))[..., None] < tiny
-        is_subnormal = bool((b.any(-2) & sides_are_small & (_largest(x) < tiny)).any())
-    if is_subnormal or not errors.isfinite().all():
+    if (x.numel() and b.numel() and _has_underflowed(x, a.double(), b.double())) or not errors.isfinite().all():
         raise CommandError(f"{file}: the solution is beyond the range of {torch.finfo(working).dtype}")
     return x, seconds, {"residual": errors}
+
+
+def _has_underflowed(x: Tensor, a: Tensor, b: Tensor) -> bool:
+    """Whether a column is so large that its unknown matters even below the normal numbers."""
+    tiny, sides = torch.finfo(x.dtype).tiny, _largest(b)[..., None, :]
+    return bool(((sides > 0) & (sides / _largest(a)[..., None] < tiny) & (x.abs() < tiny)).any())
 
 
 def _shape_of_solution(a: Tensor, shape: tuple[int, ...], file: Path) -> tuple[int, ...]:

@@ -2,7 +2,8 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from numbers import Real
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +18,10 @@ from trilith._torch.operation import Operation, Result
 from trilith.linalg._failures import SINGULAR
 from trilith.linalg._formulas import constant_factors, minus, outer_operands, product, transposed_if
 from trilith.linalg._general import is_taken_for_vectors
-from trilith.linalg._reflectors import GEQRF, ORMQR
-from trilith.linalg._solves import SOLVE_TRIANGULAR, as_right_hand_side, solution_of, triangular_inverse
+from trilith.linalg._rank import is_deficient
+from trilith.linalg._reflectors import GEQRF, ORMQR, times_q
+from trilith.linalg._solves import SOLVE_TRIANGULAR, as_right_hand_side, solution_of
 
-_ROUNDINGS = 4  # columns that depend on each other seem to be apart by fewer eps than this
-_POWER_STEPS = 3
 _DEFICIENT = SINGULAR._replace(problem="A is not of full rank, to working precision or by rcond")
 
 
@@ -52,63 +52,44 @@ def lstsq(A: Array, B: Array, rcond: float | None = None) -> LstsqResult:
     Raises:
         SingularMatrixError: An estimate of the condition number shows that the rank is not full.
     """
-    if rcond is not None and (isinstance(rcond, bool) or not isinstance(rcond, int | float) or math.isnan(rcond)):
+    if rcond is not None and (isinstance(rcond, bool) or not isinstance(rcond, Real) or math.isnan(rcond)):
         raise ArgumentError(f"rcond is {rcond!r}, but a number or None is needed")
     a, given = as_operand("A", A, 2, WIDE_TYPES), as_input("B", B)
     are_vectors, (rows, columns) = is_taken_for_vectors(given.shape, a), a.shape[-2:]
     b = as_right_hand_side(given[..., None] if are_vectors else given, "A", a.mT)
     note(None)
     tall = transposed_if(rows < columns, a)
-    packed, tau, info = constant_factors(_factored, tall, rcond)
+    *factors, info = constant_factors(_factored, tall, None if rcond is None else float(rcond))
     _DEFICIENT.raise_first(info, "lstsq", "geqrf and ormqr")
-    x = _BY_PSEUDOINVERSE(tall, packed, tau, b, rows < columns)
+    x = _BY_PSEUDOINVERSE(tall, *factors, b, rows < columns)
     residuals = (product(a, x) - b).square().sum(-2) if rows > columns else a.new_empty(0)
     rank = a.new_full(a.shape[:-2], min(rows, columns), dtype=torch.int64)
     return LstsqResult(x[..., 0] if are_vectors else x, residuals, rank, a.new_empty(0))
 
 
-def _factored(tall: Tensor, rcond: float | None) -> tuple[Tensor, Tensor, Tensor]:
-    packed, tau = GEQRF(tall)
-    info = on_own_shards(lambda each: _is_deficient(each[..., : each.shape[-1], :].triu(), rcond), packed)
-    return packed, tau[..., None, :], info
+def _factored(tall: Tensor, rcond: float | None) -> tuple[Tensor, ...]:
+    """With each column over a power of two, so that R is well within range. Those and tau are rows."""
+    scales = on_own_shards(_column_scales, tall)
+    packed, tau = GEQRF(scaled := tall / scales)
+    factors = packed, tau[..., None, :], scales
+    return *factors, on_own_shards(partial(is_deficient, rcond=rcond), scaled, *factors)
 
 
-def _is_deficient(r: Tensor, rcond: float | None) -> Tensor:
-    """As int32. What is not finite gives NaN, and is not called deficient."""
-    if not r.shape[-1]:
-        return r.new_zeros(r.shape[:-2], dtype=torch.int32)
-    sizes = r.abs().amax(-2, keepdim=True)
-    scaled = r / sizes
-    is_full = _condition(scaled / scaled.norm(dim=-2, keepdim=True)) * (_ROUNDINGS * torch.finfo(r.dtype).eps) < 1
-    if rcond is not None and rcond > 0:
-        is_full = is_full & (_condition(r / sizes.amax(-1, keepdim=True)) * rcond < 1)
-    return (~is_full & sizes.isfinite().all(-1)[..., 0]).int()
+def _column_scales(tall: Tensor) -> Tensor:
+    """NaN for a column that is not finite."""
+    if not tall.shape[-1]:
+        return tall.new_empty(*tall.shape[:-2], 1, 0)
+    sizes = torch.linalg.vector_norm(tall, torch.inf, -2, keepdim=True)
+    scales: Tensor = (sizes / (2 * sizes.frexp().mantissa)).masked_fill(sizes == 0, 1)
+    return scales
 
 
-def _condition(r: Tensor) -> Tensor:
-    return _norm(r) * _norm(triangular_inverse(r, upper=True))
-
-
-def _norm(matrices: Tensor) -> Tensor:
-    """The 2-norm, from below: power iteration from the longest column, which is within the order's root of it."""
-    longest = matrices.norm(dim=-2, keepdim=True).argmax(-1, keepdim=True)
-    vector = matrices.take_along_dim(longest, -1)
-    for _ in range(_POWER_STEPS):
-        matrices = matrices.mT
-        vector = product(matrices, vector / vector.norm(dim=-2, keepdim=True))
-    length: Tensor = vector.norm(dim=(-2, -1))
-    return length
-
-
-def _solved(tall: Tensor, packed: Tensor, tau: Tensor, b: Tensor, is_wide: bool) -> Tensor:
-    rows, columns = packed.shape[-2:]
-    r = packed[..., :columns, :]
+def _solved(tall: Tensor, packed: Tensor, tau: Tensor, scales: Tensor, b: Tensor, is_wide: bool) -> Tensor:
+    r = packed[..., : packed.shape[-1], :]
     if is_wide:
-        short = SOLVE_TRIANGULAR(r.mT, b, False, True, False)
-        x: Tensor = ORMQR(packed, tau, torch.nn.functional.pad(short, (0, 0, 0, rows - columns)), True, False)
-    else:
-        x = SOLVE_TRIANGULAR(r, ORMQR(packed, tau, b, True, True)[..., :columns, :], True, True, False)
-    return x
+        return times_q(packed, tau, SOLVE_TRIANGULAR(r.mT, b / scales.mT, False, True, False))
+    x: Tensor = SOLVE_TRIANGULAR(r, ORMQR(packed, tau, b, True, True)[..., : r.shape[-1], :], True, True, False)
+    return x.div_(scales.mT)
 
 
 def _layout(packed: Tensor, b: Tensor, is_wide: bool, **_: Tensor) -> dict[str, Result]:
@@ -116,39 +97,36 @@ def _layout(packed: Tensor, b: Tensor, is_wide: bool, **_: Tensor) -> dict[str, 
     return {"out": Result(shape, b.dtype, is_column_major=True)}
 
 
-def _tangent(
-    tangents: Changes, x: Tensor, b: Tensor, tall: Tensor, packed: Tensor, tau: Tensor, is_wide: bool
-) -> Tensor:
+def _tangent(tangents: Changes, x: Tensor, b: Tensor, tall: Tensor, *rest: Any) -> Tensor:
     """Golub and Pereyra's formula. At full rank one of its two projections is zero."""
-    times = partial(_BY_PSEUDOINVERSE, tall, packed, tau)
+    times, is_wide = partial(_BY_PSEUDOINVERSE, tall, *rest[:-1]), rest[-1]
     if tangents[0] is None:
-        return minus(times(tangents[3], is_wide), None)
+        return minus(times(tangents[4], is_wide), None)
     a, of_a = (transposed_if(is_wide, each) for each in (tall, tangents[0]))
-    side = minus(tangents[3], product(of_a, x))
+    side = minus(tangents[4], product(of_a, x))
     if is_wide:
         turn = product(of_a.mT, times(x, False))
         return minus(turn, times(product(a, turn) - side, True))
     return minus(times(side + times(product(of_a.mT, b - product(a, x)), True), False), None)
 
 
-def _gradients(
-    wanted: Wanted, gradient: Tensor, x: Tensor, b: Tensor, tall: Tensor, packed: Tensor, tau: Tensor, is_wide: bool
-) -> Changes:
+def _gradients(wanted: Wanted, gradient: Tensor, x: Tensor, b: Tensor, tall: Tensor, *rest: Any) -> Changes:
     """The adjoint of `_tangent`."""
-    times, a = partial(_BY_PSEUDOINVERSE, tall, packed, tau), transposed_if(is_wide, tall)
+    times, is_wide = partial(_BY_PSEUDOINVERSE, tall, *rest[:-1]), rest[-1]
+    a = transposed_if(is_wide, tall)
     y = times(gradient, not is_wide)
     if not wanted[0]:
-        return None, None, None, y
+        return None, None, None, None, y
     left, right = (times(x, False), gradient - product(a.mT, y)) if is_wide else (b - product(a, x), times(y, False))
     of_a = product(*outer_operands(torch.cat([left, -y], -1), torch.cat([right, x], -1), a))
-    return transposed_if(is_wide, of_a), None, None, y
+    return transposed_if(is_wide, of_a), None, None, None, y
 
 
 _BY_PSEUDOINVERSE: Operation = Operation(  # of `tall`, or of its transpose. Derivatives go to that, and not its factors
     name="lstsq",
-    schema="(Tensor tall, Tensor packed, Tensor tau, Tensor b, bool is_wide) -> Tensor",
+    schema="(Tensor tall, Tensor packed, Tensor tau, Tensor scales, Tensor b, bool is_wide) -> Tensor",
     results=_layout,
     reference=_solved,
     build=None,
-    derivatives=Derivatives(lambda x, *given: (x, given[3], *given[:3], given[4]), _gradients, _tangent),
+    derivatives=Derivatives(lambda x, *given: (x, given[4], *given[:4], given[5]), _gradients, _tangent),
 )

@@ -69,13 +69,14 @@ def _square_and_rest(r: Tensor, q: Tensor, mode: str) -> tuple[Tensor, Tensor]:
 def _tangents(tangents: Sequence[Tensor], r: Tensor, q: Tensor, mode: str) -> tuple[Tensor, Tensor]:
     """With X = dA R^-1 on the leading square, Q^T X is a skew-symmetric Q^T dQ, plus an upper triangular dR R^-1."""
     (square, rest), steps = _square_and_rest(r, q, mode), q.shape[-1]
-    x = SOLVE_TRIANGULAR(square, tangents[0][..., :steps], True, False, False)
+    of_square, of_rest = tangents[0].split([steps, rest.shape[-1]], -1)
+    x = SOLVE_TRIANGULAR(square, of_square, True, False, False)
     inner = product(q.mT, x)
     lower = inner.tril(-1)
     upper = inner.triu() + lower.mT
     of_r = product(upper, square).triu()
     if rest.shape[-1]:
-        of_r = torch.cat([of_r, product(q.mT, tangents[0][..., steps:]) - product(lower - lower.mT, rest)], -1)
+        of_r = torch.cat([of_r, product(q.mT, of_rest) - product(lower - lower.mT, rest)], -1)
     return of_r, x - product(q, upper)
 
 
@@ -83,7 +84,7 @@ def _gradient(_: Wanted, of_r: Tensor | None, of_q: Tensor | None, r: Tensor, q:
     """The adjoint of `_tangents`."""
     (square, rest), steps = _square_and_rest(r, q, mode), q.shape[-1]
     of_r = torch.zeros_like(r) if of_r is None else of_r.triu()
-    of_square, of_rest = of_r[..., :steps], of_r[..., steps:]
+    of_square, of_rest = of_r.split([steps, rest.shape[-1]], -1)
     if rest.shape[-1]:
         through_rest = product(q, product(rest, of_rest.mT))
         of_q = through_rest if of_q is None else of_q + through_rest

@@ -76,6 +76,13 @@ def ormqr(
     return delivered(outputs, ORMQR(packed, taus[..., None, :], c, left, transpose))[0]
 
 
+def times_q(packed: Tensor, tau: Tensor, short: Tensor) -> Tensor:
+    """The product with as many of Q's columns as `short` has rows. `tau` is rows."""
+    padded = torch.nn.functional.pad(short, (0, 0, 0, packed.shape[-2] - short.shape[-2]))
+    result: Tensor = ORMQR(packed, tau, padded, True, False)
+    return result
+
+
 def _checked(input: Array, tau: Array) -> tuple[Tensor, Tensor]:
     packed, taus = as_operand("input", input, 2, WIDE_TYPES), as_operand("tau", tau, 1, WIDE_TYPES)
     check_alike("tau", taus, "input", packed)

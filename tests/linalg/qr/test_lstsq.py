@@ -1,5 +1,6 @@
 """Least squares: its error beside LAPACK's, and its verdict on the rank."""
 
+import numpy as np
 import pytest
 import torch
 from support.matrices import normal, with_condition
@@ -71,6 +72,31 @@ def test_dependent_columns_are_refused(any_device, dtype, name, rows):
             trilith.lstsq(each.to(any_device), each[..., :1].to(any_device))
 
 
+@pytest.mark.parametrize("shape", [(500, 20), (1000, 35), (10_000, 6)], ids=str)
+def test_constant_columns_are_refused_however_their_sums_round(any_device, dtype, shape):
+    twice, one_hot = torch.randn(2, *shape, dtype=dtype)
+    twice[:, 0] = twice[:, -1] = 1
+    one_hot_and_intercept(one_hot)
+    for a in (twice, one_hot.roll(-2, 1)):
+        with pytest.raises(trilith.SingularMatrixError):
+            trilith.lstsq(a.to(any_device), torch.randn(len(a), dtype=dtype, device=any_device))
+
+
+def test_the_ends_of_the_range(any_device):
+    ones = torch.ones(20, 1, device=any_device)
+    assert trilith.lstsq(1e38 * ones, 1e36 * ones).solution.item() == pytest.approx(0.01)
+    a = torch.randn(5, 40, 3, device=any_device).mul(4).round()
+    a[..., 2] = 3 * a[..., 1]
+    for each in a * 2.0**-140:
+        with pytest.raises(trilith.SingularMatrixError):
+            trilith.lstsq(each, each[:, :1])
+
+
+def test_a_tiny_rcond_of_numpy_s_type():
+    a = torch.randn(9, 2) * torch.tensor([1, 1e-21])
+    assert_close(trilith.lstsq(a, a[:, 1], rcond=np.float32(1e-30)).solution, torch.tensor([0.0, 1]))
+
+
 def test_rcond_judges_the_matrix_in_its_own_units():
     a = torch.linalg.qr(normal(300, 200)).Q * torch.linspace(1, 0.1, 200)
     assert_close(trilith.lstsq(a, a[:, 0], rcond=0.05).solution, torch.eye(200, dtype=a.dtype)[0])
@@ -78,9 +104,10 @@ def test_rcond_judges_the_matrix_in_its_own_units():
         trilith.lstsq(a, a[:, 0], rcond=0.2)
 
 
-def test_nan_gives_nan(any_device):
-    a = torch.randn(2, 9, 4, device=any_device)
-    a[0, 5, 2] = torch.nan
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_what_is_not_finite_gives_nan(any_device, value):
+    a = torch.randn(2, 9, 4, device=any_device).triu()
+    a[0, 0, 0] = value
     assert trilith.lstsq(a, torch.ones_like(a)).solution.isnan().flatten(1).any(1).tolist() == [True, False]
 
 

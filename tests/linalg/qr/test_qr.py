@@ -15,14 +15,17 @@ from torch.testing import assert_close
 
 import trilith
 from trilith._jit import launcher
+from trilith._jit.arguments import Pointer
 from trilith._kernels import block_group, deal
-from trilith._ops.geqrf import larfb, panels
+from trilith._ops.geqrf import build, larfb, panels
+from trilith._tensor.folding import Operand
 
 
 @pytest.fixture(params=["alone", "cluster", "grid", "by_parts"])
 def panel_kernel(request, monkeypatch):
     """Sends every panel one way. Blocks are narrow, so that small matrices have several."""
     monkeypatch.setattr(larfb, "_LEAST_BLOCK", 36)
+    monkeypatch.setattr(larfb, "_MAX_PARTIAL_SUMS", 5000)
     if request.param in ("cluster", "grid"):
         monkeypatch.setattr(deal, "_worthwhile_blocks", lambda *_: 2)
         monkeypatch.setattr(block_group, "largest_cluster", lambda x: 1 + (x.has_wgmma and request.param == "cluster"))
@@ -75,11 +78,35 @@ def test_each_height_as_planned(device, dtype, shape):
     assert_contract({"normal": torch.randn(shape, dtype=dtype)}, device)
 
 
+def test_r_alone_of_a_very_tall_matrix_goes_by_halves(device, monkeypatch):
+    monkeypatch.setattr(build, "_MAX_ROWS_AT_ONCE", 70)
+    a = torch.randn(2, 201, 19, dtype=torch.float64, device=device)
+    assert_close(trilith.qr(a, "r").R, torch.linalg.qr(a, "r").R)
+
+
+@pytest.mark.parametrize("mode", ["reduced", "r"])
+@pytest.mark.parametrize("shape", [(1, 2**24, 32), (1, 128, 2**20), (1000, 128, 1024), (1, 8192, 8192)], ids=str)
+def test_the_workspace_is_within_twice_the_inputs_and_outputs(dtype, shape, mode):
+    a = torch.empty(shape, dtype=dtype, device="meta")
+    q, r = torch.linalg.qr(a)
+    tensors = {"R": r, "Q": q if mode == "reduced" else q[..., :0], "A": a}
+    operands = {name: Operand(Pointer(name, dtype), x.shape, x.stride()) for name, x in tensors.items()}
+    program = build.qr(trilith.device_info("sm_90"), **operands, mode=mode)
+    assert program.workspace_bytes <= 2 * sum(x.nbytes for x in tensors.values())
+
+
 def test_a_column_without_a_tail_keeps_its_sign(device, panel_kernel):
     a = torch.randn(150, 20, dtype=torch.float64, device=device).triu()
     packed, tau = trilith.geqrf(a)
     assert torch.equal(packed, a)
     assert not tau.any()
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+def test_a_tiny_head_still_gives_its_sign(device, rows):
+    a = torch.full((rows, 1), 1e20, device=device)
+    a[0] = -1e-30
+    assert trilith.qr(a).R.item() > 0
 
 
 @pytest.mark.parametrize("shape", [(8, 8), (31, 20)], ids=str)

@@ -37,11 +37,18 @@ def test_any_reflectors_give_pytorch_s_products(any_device, narrow_blocks, count
         assert_close(trilith.ormqr(given, tau, c if left else c.mT, left, transpose), expected)
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 3), (5, 2), (2, 4)], ids=str)
+@pytest.mark.parametrize("batch", [(1, 1), (2, 1), (1, 3)], ids=str)
+def test_reflectors_that_part_of_a_batch_shares(device, batch):
+    packed, tau = (x.expand(2, 3, *x.shape[2:]) for x in torch.geqrf(normal(*batch, 7, 5, device=device)))
+    c = normal(2, 3, 7, 2, device=device)
+    assert_close(trilith.ormqr(packed, tau, c), torch.ormqr(packed, tau, c))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 3), (5, 2), (2, 4), (4, 1)], ids=str)
 def test_qr_s_derivatives_of_two_orders(shape):
     a = normal(*shape).requires_grad_()
     for function in (trilith.qr, lambda a: trilith.qr(a).Q, lambda a: trilith.qr(a).R):
-        assert gradcheck(function, a, check_forward_ad=True, check_batched_grad=False)
+        assert gradcheck(function, a, check_forward_ad=True, check_batched_grad=True)
         assert gradgradcheck(function, a, check_fwd_over_rev=True)
 
 

@@ -9,12 +9,13 @@ from trilith._jit.program import Program
 from trilith._kernels.launches import WARP, check_supported
 from trilith._kernels.views import NOTHING, Views
 from trilith._ops.gemm.geam import build_fill_out, build_geam
-from trilith._ops.geqrf.larfb import TALL, ZERO, Reflectors, blocks_of
+from trilith._ops.geqrf.larfb import TALL, ZERO, Reflectors, blocks_of, cut
 from trilith._ops.geqrf.panels import QrInRegisters, SmallQr, in_registers, in_warp, panel_program, slab_of
 from trilith._rounding import divide_up, round_up
 from trilith._tensor.folding import Operand, Operands
 from trilith._tensor.layouts import distinct_members
 
+_MAX_ROWS_AT_ONCE = 1 << 20
 _MAX_NARROW = 512  # up to here, a tall matrix's wider blocks cost more in Gram matrices than their products gain
 
 
@@ -46,11 +47,15 @@ def qr(device: DeviceInfo, R: Operand, Q: Operand, A: Operand, mode: str) -> Pro
     if max(rows, columns) <= WARP and (given := _evenly_spaced(A)):
         r, q = (Views.of(each, math.prod(each.shape[-2:])) for each in (R, Q if Q.shape[-1] else R))
         return in_warp(device, SmallQr(given, r, q._replace(columns=Q.shape[-1]), R.data, math.prod(batch)))
-    packed = Operand.in_workspace(workspace, (*batch, columns, rows), A.dtype).mT
-    tau = Operand.in_workspace(workspace, (*batch, 1, steps), A.dtype)
-    top = packed.viewed(lambda x: x[..., : R.shape[-2], :])
     lacks_room = not Q.shape[-1] and rows > 2 * columns  # the workspace may be only twice A and R
-    parts = [geqrf(device, packed, tau, A, lacks_room), build_fill_out(device, R, top, "upper triangular")]
+    kept = rows // 2 if lacks_room and rows > _MAX_ROWS_AT_ONCE else rows
+    packed = Operand.in_workspace(workspace, (*batch, columns, min(rows, kept + columns)), A.dtype).mT
+    tau, parts = Operand.in_workspace(workspace, (*batch, 1, steps), A.dtype), []
+    if kept < rows:  # as in `_by_parts`, the lower half's own R can stand for it
+        (upper, lower), (copy, triangle) = cut(A, kept), cut(packed, kept)
+        parts += qr(device, triangle, Q, lower, mode), build_geam(device, copy, upper)
+    parts.append(geqrf(device, packed, tau, packed if kept < rows else A, lacks_room))
+    parts.append(build_fill_out(device, R, cut(packed, R.shape[-2])[0], "upper triangular"))
     if Q.shape[-1]:
         square = packed.viewed(lambda x: x[..., :steps, :steps])
         parts.append(build_fill_out(device, square, square, "lower unitriangular"))

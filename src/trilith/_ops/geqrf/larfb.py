@@ -13,13 +13,14 @@ from trilith._kernels.launches import WARP
 from trilith._ops.gemm.build import build as gemm
 from trilith._ops.gemm.geam import build_fill_out
 from trilith._ops.trsm.build import build as trsm
-from trilith._rounding import next_power_of_2
+from trilith._rounding import divide_up, next_power_of_2
 from trilith._tensor.folding import Operand
 from trilith._tensor.layouts import distinct_members
 
 _MINUS_ONE, ZERO = Operand(Number(-1.0)), Operand(Number(0.0))
 # Wide blocks make better products, but each block's Gram matrix is further work.
 _LEAST_BLOCK, _MOST_BLOCK, _BLOCKS = 128, 2048, 8
+_MAX_PARTIAL_SUMS = 1 << 22
 TALL = 8
 """A matrix that has so many rows for each column is tall."""
 
@@ -52,32 +53,45 @@ class Reflectors(NamedTuple):
     def times(self, device: DeviceInfo, c: Operand, is_transposed: bool, top: Operand | None = None) -> Program:
         """`c` becomes Q c or Q^T c. With a `top`, c stands for that over zeros, whatever it holds."""
         *batch, rows, count = self.v.shape
-        (c_top, c_rest), (v_top, v_rest) = (_cut(each, rows if top is None else top.shape[-2]) for each in (c, self.v))
+        (c_top, c_rest), (v_top, v_rest) = (cut(each, rows if top is None else top.shape[-2]) for each in (c, self.v))
         workspace = Workspace()
 
         def room(batch: Sequence[int], columns: int) -> Operand:
             return Operand.in_workspace(workspace, (*batch, columns, count), c.dtype)
 
+        def solved(gram: Operand, weights: Operand) -> Program | None:
+            return trsm(device, weights.mT, A=gram.mT, B=weights.mT, upper=not is_transposed, unitriangular=True)
+
         if top is None and (both := _side_by_side(self.v, c)):
-            gram, weights = _cut(sums := room(batch, both.shape[-1]), count)
-            summed = [(sums, both, self.v, self.tau)]
+            gram, weights = cut(sums := room(batch, both.shape[-1]), count)
+            summing = self._sums(device, sums, both)
         else:
-            v, tau = (each.viewed(distinct_members) for each in self)
-            is_shared = all(math.prod(each.shape[:-2]) == 1 for each in (v, tau))
-            gram, weights = room([1] * len(batch) if is_shared else batch, count), room(batch, c.shape[-1])
-            summed = [(gram, v, v, tau) if is_shared else (gram, self.v, *self), (weights, top or c, v_top, self.tau)]
-        split = _least_split(count, c.dtype)
-        summing = (gemm(device, out, split, a=a.mT, b=b, dtype=c.dtype, column_scale=tau) for out, a, b, tau in summed)
-        solving = trsm(device, weights.mT, A=gram.mT, B=weights.mT, upper=not is_transposed, unitriangular=True)
+            weights, own = room(batch, c.shape[-1]), Reflectors(*(each.viewed(distinct_members) for each in self))
+            gram = room(torch.broadcast_shapes(own.v.shape[:-2], own.tau.shape[:-2]), count)
+            if not solved(gram, weights):  # those that share a Gram matrix are not evenly spaced
+                own, gram = self, room(batch, count)
+            summing = own._sums(device, gram, own.v) + self._replace(v=v_top)._sums(device, weights, top or c)
+        solving = solved(gram, weights)
         assert solving
         updates = [_minus_product(device, c_top, v_top, weights.mT, addend=top or c)]
         updates += [_minus_product(device, c_rest, v_rest, weights.mT)] if c_rest.shape[-2] else []
         return Program(*summing, solving, *updates, workspaces=[workspace])
 
+    def _sums(self, device: DeviceInfo, out: Operand, c: Operand) -> list[Program]:
+        """(D V^T c)^T. Where a split's partial sums would be many, a share of c's columns goes at a time."""
+        split, columns = _least_split(self.v.shape[-1], c.dtype), c.shape[-1]
+        share = divide_up(columns, split if split * math.prod(out.shape) > _MAX_PARTIAL_SUMS else 1)
+
+        def from_column(first: int) -> Program:
+            own_out, own_c = (each.viewed(lambda x: x[..., first : first + share, :]) for each in (out, c.mT))
+            return gemm(device, own_out, split, a=own_c, b=self.v, dtype=c.dtype, column_scale=self.tau)
+
+        return [*map(from_column, range(0, columns, share))]
+
     def applied(self, device: DeviceInfo, c: Operand, is_transposed: bool) -> Iterator[Program]:
         """The same, block by block."""
         for block in blocks_of(self.v.shape[-1])[:: 1 if is_transposed else -1]:
-            yield self.block(block).times(device, _cut(c, block.start)[1], is_transposed)
+            yield self.block(block).times(device, cut(c, block.start)[1], is_transposed)
 
     def formed(self, device: DeviceInfo, q: Operand) -> Iterator[Program]:
         """Q's first columns, of which there are at least as many as reflectors. No block touches those to its left."""
@@ -89,7 +103,7 @@ class Reflectors(NamedTuple):
             yield build_fill_out(device, q.viewed(lambda x: x[..., :first]), ZERO, "lower unitriangular")
             yield build_fill_out(device, q.viewed(lambda x: x[..., :first, first:]), ZERO, "lower triangular")
         corner = _from_diagonal(q, first)
-        identity = _cut(corner, width - first)[0]
+        identity = cut(corner, width - first)[0]
         yield build_fill_out(device, identity, ZERO, "lower unitriangular")
         yield self.block(last).times(device, corner, is_transposed=False, top=identity)
         for block in reversed(blocks):
@@ -101,7 +115,8 @@ def _least_split(count: int, dtype: torch.dtype) -> int:
     return math.ceil(math.sqrt(count) / 4) if dtype == torch.float64 and count > WARP else 1
 
 
-def _cut(matrices: Operand, row: int) -> tuple[Operand, Operand]:
+def cut(matrices: Operand, row: int) -> tuple[Operand, Operand]:
+    """The rows above this one, and the others."""
     return matrices.viewed(lambda x: x[..., :row, :]), matrices.viewed(lambda x: x[..., row:, :])
 
 

@@ -29,7 +29,7 @@ class Reflector {
   Reflector(Real head, Real squares, int exponent) {
     larger = max(exponent, scaling_exponent(head)), shrink = power_of_two_or_zero(exponent - larger);
     const Real scaled = scaled_by(head, -larger), sum = fma(scaled, scaled, squares * shrink * shrink);
-    const Real norm = root_from_reciprocal(sum, reciprocal_root(sum)), opposite = scaled < 0 ? -norm : norm;
+    const Real norm = root_from_reciprocal(sum, reciprocal_root(sum)), opposite = head < 0 ? -norm : norm;
     const bool is_identity = squares == 0;
     divisor = is_identity ? 1 : scaled + opposite;
     tau = is_identity ? 0 : ordinary_quotient(divisor, opposite);
