@@ -50,7 +50,8 @@ def qr(device: DeviceInfo, R: Operand, Q: Operand, A: Operand, mode: str) -> Pro
     lacks_room = not Q.shape[-1] and rows > 2 * columns  # the workspace may be only twice A and R
     kept = rows // 2 if lacks_room and rows > _MAX_ROWS_AT_ONCE else rows
     packed = Operand.in_workspace(workspace, (*batch, columns, min(rows, kept + columns)), A.dtype).mT
-    tau, parts = Operand.in_workspace(workspace, (*batch, 1, steps), A.dtype), []
+    tau = Operand.in_workspace(workspace, (*batch, 1, steps), A.dtype)
+    parts: list[Program] = []
     if kept < rows:  # as in `_by_parts`, the lower half's own R can stand for it
         (upper, lower), (copy, triangle) = cut(A, kept), cut(packed, kept)
         parts += qr(device, triangle, Q, lower, mode), build_geam(device, copy, upper)
