@@ -132,7 +132,7 @@ def test_the_sweep_has_a_table_for_each_type_and_reaches_every_operator(
     single, double = json.loads(run.output)["series"]
     assert [f"sweep-{case['shape']['case'].split()[0]}" for case in single["cases"]] == [x.name for x in SWEEP_SUITES]
     assert all(0 < case["errors"]["trilith"] < 1e-4 for case in single["cases"])
-    assert [case["errors"]["trilith"] < 1e-12 for case in double["cases"]] == [True] * 6
+    assert [case["errors"]["trilith"] < 1e-12 for case in double["cases"]] == [True] * 10
     assert set(rerouted_calls()) == {x.route.name for x in OVERRIDES if not x.route.name.endswith("_")}
 
 

@@ -64,13 +64,19 @@ def _systems(batch: int, n: int, *columns: int, dtype: torch.dtype, device: torc
     return [lower, *(lower.new_empty(*lower.shape[:-1], count).normal_() for count in columns)]
 
 
+def _reflectors(batch: int, n: int, *columns: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """With their taus, and matrices to multiply if those have columns."""
+    packed, tau = torch.geqrf(*_covariances(batch, n, dtype=dtype, device=device))
+    return [packed.contiguous(), tau, *(packed.new_empty(*tau.shape, count).normal_() for count in columns)]
+
+
 def _workload(
     operands: _Operands, call: Callable[..., Tensor], shape: Shape, dtype: torch.dtype, device: torch.device
 ) -> Workload:
     """In layout 2 the first operand is column-major, in 3 the second, and in 4 both."""
     *sizes, layout = shape
     given = [
-        x.mT.contiguous().mT if place < 2 and (layout - 1) >> place & 1 else x
+        x.mT.contiguous().mT if place < 2 <= x.ndim and (layout - 1) >> place & 1 else x
         for place, x in enumerate(operands(*sizes, dtype=dtype, device=device))
     ]
     exact = call(*(x.double() for x in given))
@@ -114,4 +120,7 @@ SWEEP_SUITES = (
     _suite("lu", "batch n", _covariances, lambda a: torch.linalg.lu_factor_ex(a).LU),
     _suite("inv", "batch n", _covariances, lambda a: torch.linalg.inv_ex(a).inverse),
     _suite("qr", "batch n", _covariances, lambda a: torch.linalg.qr(a).Q),
+    _suite("geqrf", "batch n", _covariances, lambda a: torch.geqrf(a).a),
+    _suite("orgqr", "batch n", _reflectors, torch.linalg.householder_product),
+    _suite("ormqr", "batch n columns", _reflectors, torch.ormqr),
 )

@@ -9,14 +9,13 @@ from trilith._jit.program import Program
 from trilith._kernels.launches import WARP, check_supported
 from trilith._kernels.views import NOTHING, Views
 from trilith._ops.gemm.geam import build_fill_out, build_geam
-from trilith._ops.geqrf.larfb import TALL, ZERO, Reflectors, blocks_of, cut
+from trilith._ops.geqrf.larfb import ZERO, Reflectors, blocks_of, cut
 from trilith._ops.geqrf.panels import QrInRegisters, SmallQr, in_registers, in_warp, panel_program, slab_of
 from trilith._rounding import divide_up, round_up
 from trilith._tensor.folding import Operand, Operands
 from trilith._tensor.layouts import distinct_members
 
 _MAX_ROWS_AT_ONCE = 1 << 20
-_MAX_NARROW = 512  # up to here, a tall matrix's wider blocks cost more in Gram matrices than their products gain
 
 
 def geqrf(device: DeviceInfo, packed: Operand, tau: Operand, A: Operand, is_narrow: bool = False) -> Program:
@@ -36,7 +35,6 @@ def geqrf(device: DeviceInfo, packed: Operand, tau: Operand, A: Operand, is_narr
         ):
             return Program(*copy, whole)
     blocked = _Blocked(device, flat, tau.viewed(lambda x: x.view(batch, 1, -1)))
-    is_narrow |= rows >= TALL * columns and columns <= _MAX_NARROW
     return Program(build_geam(device, packed, A), *map(blocked.factor, blocks_of(min(rows, columns), is_narrow)))
 
 

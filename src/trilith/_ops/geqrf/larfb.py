@@ -21,8 +21,7 @@ _MINUS_ONE, ZERO = Operand(Number(-1.0)), Operand(Number(0.0))
 # Wide blocks make better products, but each block's Gram matrix is further work.
 _LEAST_BLOCK, _MOST_BLOCK, _BLOCKS = 128, 2048, 8
 _MAX_PARTIAL_SUMS = 1 << 22
-TALL = 8
-"""A matrix that has so many rows for each column is tall."""
+_TALL = 8  # rows for each column
 
 
 def blocks_of(count: int, is_narrow: bool = False) -> list[range]:
@@ -96,7 +95,7 @@ class Reflectors(NamedTuple):
     def formed(self, device: DeviceInfo, q: Operand) -> Iterator[Program]:
         """Q's first columns, of which there are at least as many as reflectors. No block touches those to its left."""
         rows, count = self.v.shape[-2:]
-        is_tall = TALL * count <= rows and count <= _MOST_BLOCK  # then the identity's zeros save the most in one block
+        is_tall = _TALL * count <= rows and count <= _MOST_BLOCK  # then the identity's zeros save the most in one block
         *blocks, last = [range(count)] if is_tall else blocks_of(count)
         width, first = q.shape[-1], last.start
         if blocks:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from trilith._kernels.matrices import Place, in_triangle, load, store, tile_place
+from trilith._kernels.matrices import Place, addresses, in_triangle, load, store, tile_place
 from trilith._kernels.pdl import is_skipped, pdl_wait
 from trilith._ops.gemm.kernels.epilogue import Epilogue, plus_addend, times
 from trilith._tensor.folding import Matrices
@@ -59,7 +59,12 @@ def fill_out_kernel(
     other = tl.zeros((), out.data.dtype.element_ty)
     if kind == "symmetric":
         other = load(a, Place(place.member, batch, place.columns, place.rows)).T
-    values = tl.where(in_triangle(row, column, triangle), _widened(load(a, place)), _widened(other))
+    if keeps_the_rest:  # nothing need have written the source's other triangle
+        at, inside = addresses(a, place)
+        given = tl.load(at, inside & in_triangle(row, column, triangle), other=0.0)
+    else:
+        given = load(a, place)
+    values = tl.where(in_triangle(row, column, triangle), _widened(given), _widened(other))
     if kind == "unitriangular":
         values = tl.where(row == column, 1, values)
     store(out, place, values, triangle if keeps_the_rest else None)
