@@ -44,7 +44,7 @@ def solve(
     dtype: TypeOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Solve A X = B, by LU with partial pivoting; or by QR, in the sense of least squares, if A is not square."""
+    """Solve A X = B, by LU or least squares."""
     target = choose_device(device)
     files.check_destination(output, a_file, b_file)
 
