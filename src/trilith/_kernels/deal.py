@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from trilith._jit.device import DeviceInfo
 from trilith._kernels.block_group import BlockGroup, largest_cluster, largest_group
 from trilith._kernels.launches import WARP
@@ -15,6 +17,11 @@ _DEPTHS, _MOST_WARPS = (1, 2, 4), 8
 _SCHEDULERS = 4  # of an SM. Further warps only take turns
 _MAX_ROWS_ALONE = 512  # up to here, an exchange at each step would cost more than other SMs save
 _LEAST_SHARE = 128  # of the rows, for a thread block of a cluster
+
+
+def slab_of(dtype: torch.dtype) -> int:
+    """A panel's width."""
+    return SLAB_BYTES // dtype.itemsize
 
 
 class Deal(NamedTuple):

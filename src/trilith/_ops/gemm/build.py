@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from trilith._jit.arguments import Workspace
+from trilith._jit.arguments import Number, Workspace
 from trilith._jit.device import DeviceInfo
 from trilith._jit.program import Memset, Program, Step
 from trilith._ops.gemm.geam import build_fill_out, build_geam
@@ -45,6 +45,13 @@ def build(device: DeviceInfo, out: Operand, least_split: int = 1, **fields: Any)
         parts.append(build(device, half, **product._replace(adds_transpose=False)._asdict()))
         product = product._replace(a=b.mT, b=a.mT, beta=None, addend=half)
     return Program(*parts, multiply(device, out, product, least_split=least_split), workspaces=[temporaries])
+
+
+def build_minus_product(device: DeviceInfo, out: Operand, a: Operand, b: Operand, **terms: Any) -> Program:
+    """A factorisation's update. A column-major one is transposed, since products write rows best."""
+    if out.stride(-2) == 1:
+        out, a, b, terms = out.mT, b.mT, a.mT, {name: term.mT for name, term in terms.items()}
+    return build(device, out, a=a, b=b, dtype=out.dtype, alpha=Operand(Number(-1.0)), **terms)
 
 
 def build_listed(device: DeviceInfo, out: Operand, offsets: Operand, listed: Any, **fields: Any) -> Program:

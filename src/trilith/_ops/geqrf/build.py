@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from trilith._jit.arguments import Workspace
 from trilith._jit.device import DeviceInfo
 from trilith._jit.program import Program
+from trilith._kernels.deal import slab_of
 from trilith._kernels.launches import WARP, check_supported
 from trilith._kernels.views import NOTHING, Views
 from trilith._ops.gemm.geam import build_fill_out, build_geam
 from trilith._ops.geqrf.larfb import ZERO, Reflectors, blocks_of, cut
-from trilith._ops.geqrf.panels import QrInRegisters, SmallQr, in_registers, in_warp, panel_program, slab_of
+from trilith._ops.geqrf.panels import QrInRegisters, SmallQr, in_registers, in_warp, panel_program
 from trilith._rounding import divide_up, round_up
 from trilith._tensor.folding import Operand, Operands
 from trilith._tensor.layouts import distinct_members

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,13 +11,14 @@ from trilith._jit.device import DeviceInfo
 from trilith._jit.program import Program
 from trilith._kernels.launches import WARP
 from trilith._ops.gemm.build import build as gemm
+from trilith._ops.gemm.build import build_minus_product
 from trilith._ops.gemm.geam import build_fill_out
 from trilith._ops.trsm.build import build as trsm
 from trilith._rounding import divide_up, next_power_of_2
 from trilith._tensor.folding import Operand
 from trilith._tensor.layouts import distinct_members
 
-_MINUS_ONE, ZERO = Operand(Number(-1.0)), Operand(Number(0.0))
+ZERO = Operand(Number(0.0))
 # Wide blocks make better products, but each block's Gram matrix is further work.
 _LEAST_BLOCK, _MOST_BLOCK, _BLOCKS = 128, 2048, 8
 _MAX_PARTIAL_SUMS = 1 << 22
@@ -72,8 +73,8 @@ class Reflectors(NamedTuple):
             summing = own._sums(device, gram, own.v) + self._replace(v=v_top)._sums(device, weights, top or c)
         solving = solved(gram, weights)
         assert solving
-        updates = [_minus_product(device, c_top, v_top, weights.mT, addend=top or c)]
-        updates += [_minus_product(device, c_rest, v_rest, weights.mT)] if c_rest.shape[-2] else []
+        updates = [build_minus_product(device, c_top, v_top, weights.mT, addend=top or c)]
+        updates += [build_minus_product(device, c_rest, v_rest, weights.mT)] if c_rest.shape[-2] else []
         return Program(*summing, solving, *updates, workspaces=[workspace])
 
     def _sums(self, device: DeviceInfo, out: Operand, c: Operand) -> list[Program]:
@@ -127,10 +128,3 @@ def _side_by_side(left: Operand, right: Operand) -> Operand | None:
     """Both as one matrix, if that is how they lie."""
     follows = right.data == left.data + left.shape[-1] * left.strides[-1] and left.strides == right.strides
     return left._replace(shape=(*left.shape[:-1], left.shape[-1] + right.shape[-1])) if follows else None
-
-
-def _minus_product(device: DeviceInfo, out: Operand, a: Operand, b: Operand, **terms: Any) -> Program:
-    """Products write rows best."""
-    if out.stride(-2) == 1:
-        out, a, b, terms = out.mT, b.mT, a.mT, {name: term.mT for name, term in terms.items()}
-    return gemm(device, out, a=a, b=b, dtype=out.dtype, alpha=_MINUS_ONE, **terms)

@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Annotated, NamedTuple
 
-import torch
-
 from trilith._jit.arguments import ALIGNMENT, Pointer, Workspace
 from trilith._jit.device import DeviceInfo
 from trilith._jit.program import Program
@@ -45,11 +43,6 @@ class QrInRegisters(NamedTuple):
     parts: int = 1
     groups: BlockGroups = BlockGroups(1)
     tile_offset: int = 0
-
-
-def slab_of(dtype: torch.dtype) -> int:
-    """A panel's width."""
-    return SLAB_BYTES // dtype.itemsize
 
 
 def in_warp(device: DeviceInfo, problem: SmallQr) -> Program:

@@ -6,13 +6,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from trilith._jit.arguments import Number
 from trilith._jit.device import DeviceInfo
 from trilith._jit.kernel import Launch
 from trilith._jit.program import Program
 from trilith._kernels.launches import check_supported
 from trilith._kernels.views import Views
-from trilith._ops.gemm.build import build as gemm
+from trilith._ops.gemm.build import build_minus_product
 from trilith._ops.gemm.geam import build_geam
 from trilith._ops.getrf.laswp import RowSwaps, swaps_of
 from trilith._ops.getrf.panels import LuPanel, makes_its_swaps, panel_program, widest_panel
@@ -23,7 +22,6 @@ from trilith._torch.operation import launch
 
 # In FP64 a product's thread blocks stay for all its tiles, so nothing could run beside it.
 _LOOK_AHEAD_BLOCK, _LEAST_BLOCKS = {torch.float32: 2048}, 5
-_MINUS_ONE = Operand(Number(-1.0))
 
 Copy = Callable[[slice], list[Program]]
 """Brings some columns from the input to their place."""
@@ -123,9 +121,9 @@ class _Recursion:
         solve = trsm(self._device, upper, A=lower, B=upper, upper=False, unitriangular=True)
         assert solve
         yield solve
-        if below := range(factored.stop, self._rows):  # transposed, since products write rows best
-            rest, multipliers = self._part(below, columns).mT, self._part(below, factored).mT
-            yield gemm(self._device, rest, a=upper.mT, b=multipliers, dtype=rest.dtype, alpha=_MINUS_ONE, addend=rest)
+        if below := range(factored.stop, self._rows):
+            rest, multipliers = self._part(below, columns), self._part(below, factored)
+            yield build_minus_product(self._device, rest, multipliers, upper, addend=rest)
 
     def _swap(self, columns: range, factored: range) -> Iterator[Launch]:
         """If `factored` is a panel, the two lie side by side."""

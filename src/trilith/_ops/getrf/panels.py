@@ -11,7 +11,7 @@ from trilith._jit.device import KIB, DeviceInfo
 from trilith._jit.kernel import Launch
 from trilith._jit.program import Program
 from trilith._kernels.block_group import BlockGroups
-from trilith._kernels.deal import SLAB_BYTES, Deal, deals
+from trilith._kernels.deal import SLAB_BYTES, Deal, deals, slab_of
 from trilith._kernels.launches import WARP, kernel_of, share_of
 from trilith._kernels.lines import Lines
 from trilith._kernels.tile_graph import COUNTER_WORDS
@@ -63,7 +63,7 @@ class _Layout(NamedTuple):
     def offsets(self, panel: LuPanel) -> list[int]:
         """Where each part of shared memory ends."""
         size = panel.a.data.dtype.itemsize
-        slab, rows = SLAB_BYTES // size, panel.a.rows if self.is_resident else self.deal.rows
+        slab, rows = slab_of(panel.a.data.dtype), panel.a.rows if self.is_resident else self.deal.rows
         columns = round_up(panel.a.columns, slab)
         fixed = 2 * (8 * size + self.deal.most_warps * _OFFER_BYTES) + self.deal.group.inbox_bytes
         upper = slab * columns * size * (columns > slab)
