@@ -53,6 +53,10 @@ class SingularMatrixError(TrilithError, torch.linalg.LinAlgError):  # type: igno
     """A matrix's LU factorisation has a pivot that is zero."""
 
 
+class ConvergenceError(TrilithError, torch.linalg.LinAlgError):  # type: ignore[name-defined, misc]
+    """A matrix's eigenvalues or singular values were not found: it holds Inf or NaN, or an iteration did not end."""
+
+
 def require_extra(extra: str, *modules: str) -> None:
     """Raise if any of these modules, which that extra installs, is missing."""
     for module in modules:

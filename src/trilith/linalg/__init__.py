@@ -2,6 +2,7 @@
 
 from trilith.linalg._cholesky import CholeskyResult, cholesky, cholesky_ex
 from trilith.linalg._determinants import SignedLogarithm, det, slogdet
+from trilith.linalg._eigh import Eigenpairs, EighResult, eigh, eigh_ex, eigvalsh
 from trilith.linalg._failures import ResultWithInfo
 from trilith.linalg._gaussian import gaussian_log_prob, gaussian_log_prob_ex
 from trilith.linalg._general import InverseWithInfo, inv, inv_ex, solve, solve_ex
@@ -12,9 +13,12 @@ from trilith.linalg._qr import QrFactors, qr
 from trilith.linalg._reflectors import PackedQr, geqrf, householder_product, ormqr
 from trilith.linalg._solves import cholesky_inverse, cholesky_solve, solve_triangular, triangular_inverse
 from trilith.linalg._spd import inverse_spd, inverse_spd_ex, logdet_spd, logdet_spd_ex, solve_spd, solve_spd_ex
+from trilith.linalg._svd import SvdFactors, SvdResult, svd, svd_ex, svdvals
 
 __all__ = [
     "CholeskyResult",
+    "Eigenpairs",
+    "EighResult",
     "InverseWithInfo",
     "LstsqResult",
     "LuFactors",
@@ -24,11 +28,16 @@ __all__ = [
     "QrFactors",
     "ResultWithInfo",
     "SignedLogarithm",
+    "SvdFactors",
+    "SvdResult",
     "cholesky",
     "cholesky_ex",
     "cholesky_inverse",
     "cholesky_solve",
     "det",
+    "eigh",
+    "eigh_ex",
+    "eigvalsh",
     "gaussian_log_prob",
     "gaussian_log_prob_ex",
     "geqrf",
@@ -54,5 +63,8 @@ __all__ = [
     "solve_spd",
     "solve_spd_ex",
     "solve_triangular",
+    "svd",
+    "svd_ex",
+    "svdvals",
     "triangular_inverse",
 ]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trilith._errors import NotPositiveDefiniteError, SingularMatrixError, TrilithError
+from trilith._errors import ConvergenceError, NotPositiveDefiniteError, SingularMatrixError, TrilithError
 from trilith._torch.operation import Operation
 
 
@@ -23,7 +23,7 @@ class Failure(NamedTuple):
 
     check: Operation
     problem: str
-    """With {} where the info goes."""
+    """With {} where the info goes; or a line for each info from 1 up."""
 
     def raise_first(self, info: Tensor, function: str, ex_form: str = "") -> None:
         """Wait for the GPU, and raise in the function's name if a matrix failed."""
@@ -50,7 +50,8 @@ def _check(name: str, error: type[TrilithError]) -> Operation:
         if orders.any():
             first = orders.nonzero()[0][0]
             which = f"(Batch element {first}): " if info.ndim else ""
-            raise error(f"trilith.{function}: {which}{problem.format(orders[first])}")
+            line = problem.splitlines()[: orders[first]][-1]
+            raise error(f"trilith.{function}: {which}{line.format(orders[first])}")
 
     schema = "(Tensor info, str function, str ex_form, str problem) -> ()"
     return Operation(name, schema, results=lambda **_: {}, reference=raise_first, build=None, is_a_check=True)
@@ -58,6 +59,11 @@ def _check(name: str, error: type[TrilithError]) -> Operation:
 
 _RAISE_INDEFINITE = _check("raise_if_not_positive_definite", NotPositiveDefiniteError)
 _RAISE_SINGULAR = _check("raise_if_singular", SingularMatrixError)
+_RAISE_NOT_CONVERGED = _check("raise_if_not_converged", ConvergenceError)
 
 NOT_POSITIVE_DEFINITE = not_positive_definite()
 SINGULAR = Failure(_RAISE_SINGULAR, "A is singular: its pivot number {} is zero")
+NO_SPECTRUM = Failure(_RAISE_NOT_CONVERGED, "A holds Inf or NaN\nthe iteration on A failed to converge")
+
+UNCHECKED = "check_errors=False"
+"""What stands for the `_ex` form of a function that has none."""

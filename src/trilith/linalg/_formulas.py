@@ -49,6 +49,11 @@ def symmetric_part(matrices: Tensor) -> Tensor:
     return (matrices + matrices.mT) / 2
 
 
+def skew_part(matrices: Tensor) -> Tensor:
+    """(M - M^T) / 2."""
+    return (matrices - matrices.mT) / 2
+
+
 def triangle_of_product(
     left: Tensor, right: Tensor, upper: bool, alpha: float, left_triangle: str | None = None
 ) -> Tensor:

@@ -20,7 +20,7 @@ def named_outputs(out: Any, results: Sequence[str]) -> dict[str, tuple[str, Arra
     if len(results) == 1:
         return {results[0]: ("out", out)}
     if not isinstance(out, (tuple, list)) or len(out) != len(results):
-        needed = "a pair" if len(results) == 2 else "a triple"
+        needed = {2: "a pair", 3: "a triple"}.get(len(results), "a tuple")
         raise ArgumentTypeError(f"out is a {type(out).__name__}, but {needed} ({', '.join(results)}) is needed")
     return {name: (f"out[{place}]", out[place]) for place, name in enumerate(results)}
 

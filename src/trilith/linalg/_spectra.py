@@ -1,0 +1,49 @@
+"""What the eigendecomposition and the SVD share: their reference's handling of failures, and gaps between values."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+_NOT_FINITE, _NOT_CONVERGED = 1, 2
+
+
+def with_failures_reported(decompose: Callable[[Tensor], Sequence[Tensor]], read: Tensor) -> list[Tensor]:
+    """The results of a function of PyTorch's, and info. They are NaN for a matrix that would make it raise."""
+    info = (~read.isfinite()).flatten(-2).any(-1).int() * _NOT_FINITE
+    try:
+        results = decompose(read.masked_fill(info[..., None, None] != 0, 0))
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        for matrix, own in zip(read.reshape(-1, *read.shape[-2:]), info.view(-1), strict=True):
+            if not own and not _converges(decompose, matrix):
+                own.fill_(_NOT_CONVERGED)
+        results = decompose(read.masked_fill(info[..., None, None] != 0, 0))
+    return [*(x.masked_fill(info[(..., *[None] * (x.ndim - info.ndim))] != 0, torch.nan) for x in results), info]
+
+
+def _converges(decompose: Callable[[Tensor], Sequence[Tensor]], matrix: Tensor) -> bool:
+    try:
+        decompose(matrix)
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        return False
+    return True
+
+
+def is_followed(a: Tensor) -> bool:
+    """Whether a backward pass is to be expected. Vectors are then kept for it; other derivatives compute their own."""
+    return a.requires_grad and torch.is_grad_enabled()
+
+
+def over_gaps(matrices: Tensor, values: Tensor) -> Tensor:
+    """Entry (i, j) over values[j] - values[i], with zeros on the diagonal."""
+    return _off_diagonal_over(matrices, values[..., None, :] - values[..., None])
+
+
+def over_sums(matrices: Tensor, values: Tensor) -> Tensor:
+    """Entry (i, j) over values[j] + values[i], with zeros on the diagonal."""
+    return _off_diagonal_over(matrices, values[..., None, :] + values[..., None])
+
+
+def _off_diagonal_over(matrices: Tensor, divisors: Tensor) -> Tensor:
+    is_diagonal = torch.eye(divisors.shape[-1], dtype=torch.bool, device=divisors.device)
+    return (matrices / divisors.masked_fill(is_diagonal, 1)).masked_fill(is_diagonal, 0)
