@@ -9,10 +9,13 @@ from unittest import mock
 
 import torch
 from rules import references
+from support.spectra import with_settled_signs
 from support.transformer import PLAIN, have_equal_bits, tensors_in
 from torch.utils._pytree import tree_map_only
 
 from trilith._jit import launcher
+
+_WITH_SEVERAL_OUTPUTS = "_ex", "lu", "lu_factor", "slogdet", "qr", "geqrf", "eigh", "svd", "polar"
 
 
 class Call(NamedTuple):
@@ -46,9 +49,7 @@ class Call(NamedTuple):
             results = self.map(lambda x: x.to("cpu", copy=True)).results()
         rooms = [torch.full_like(x, torch.nan if x.is_floating_point() else -1) for x in results]
         rooms = [room.to(self.tensors()[0].device) for room in rooms]
-        takes_each = (
-            self.function.__name__.endswith(("_ex", "lu", "lu_factor", "slogdet", "qr", "geqrf")) and len(rooms) > 1
-        )
+        takes_each = self.function.__name__.endswith(_WITH_SEVERAL_OUTPUTS) and len(rooms) > 1
         out = tuple(rooms) if takes_each else rooms[0]
         return self.given(out=out)._replace(updates=(*self.updates, "out"))
 
@@ -73,8 +74,9 @@ class Call(NamedTuple):
         return tensors_in(self())
 
     def outcome(self):
-        """The results, followed by the arguments that it wrote."""
-        return self.results() + self.tensors(self.updates)
+        """The results, followed by the arguments that it wrote. Vectors whose signs are free get the same ones."""
+        name = getattr(self.function, "__name__", None) or self.function.args[0]
+        return [x for part in (self.results(), self.tensors(self.updates)) for x in with_settled_signs(name, part)]
 
     def reference(self):
         """The same call of the plain formula, on copies in float64 on the CPU."""

@@ -34,6 +34,8 @@ class Entry(NamedTuple):
     """The argument whose factorisation can fail."""
     is_general: bool = False
     """That need not be symmetric."""
+    is_spectral: bool = False
+    """That fails only if it is not finite, and takes more workspace."""
     may_share: tuple[str, ...] = ()
     """Large operands that a batch may have in common."""
     mixes_members: bool = False
@@ -45,7 +47,7 @@ class Entry(NamedTuple):
     @property
     def waits(self):
         """It waits for the GPU, in order to raise if a factorisation fails."""
-        return self.factors is not None and not self.function.__name__.endswith("_ex")
+        return self.factors is not None and not self.name.endswith(("_ex", "-unchecked"))
 
     def call(self, device="cpu", sizes=USUAL, dtype=None):
         arguments = self.arguments(Draw(sizes, dtype or self.dtypes[0]))
@@ -60,6 +62,14 @@ def factoring(function, arguments, factors="A", **traits):
     """A function that raises on failure, and its twin."""
     twin = getattr(trilith, f"{function.__name__}_ex")
     return [solving(each, arguments, factors=factors, **traits) for each in (function, twin)]
+
+
+def spectral(function, arguments, **traits):
+    """A function that raises on failure, and its form that does not."""
+    if hasattr(trilith, f"{function.__name__}_ex"):
+        return factoring(function, arguments, is_spectral=True, **traits)
+    checked = solving(function, arguments, factors="A", is_spectral=True, **traits)
+    return [checked, checked._replace(arguments=lambda d: arguments(d) | {"check_errors": False}, form="unchecked")]
 
 
 def by_lu(d):
@@ -113,6 +123,12 @@ FACTORS_AND_SOLVES = [
     solving(trilith.householder_product, by_reflectors),
     solving(trilith.ormqr, lambda d: dict(**by_reflectors(d), other=d.sides(), left=True, transpose=True)),
     solving(trilith.lstsq, lambda d: dict(A=d.square(), B=d.sides()), factors="A", is_general=True, may_share=("A",)),
+    *spectral(trilith.eigh, lambda d: dict(A=d.spread_triangle(), UPLO="L")),
+    *spectral(trilith.eigvalsh, lambda d: dict(A=d.triangle(upper=True), UPLO="U")),
+    *spectral(trilith.svd, lambda d: dict(A=d.spread(1).flip(-1), full_matrices=False), is_general=True),
+    *spectral(trilith.svdvals, lambda d: dict(A=d.spread(1).flip(-1)), is_general=True),
+    *spectral(trilith.pinv, lambda d: dict(A=d.square(), rtol=0.001), is_general=True),
+    *spectral(trilith.polar, lambda d: dict(A=d.square()), is_general=True),
     *factoring(trilith.inverse_cholesky, lambda d: dict(A=d.triangle(), upper=True)),
     *factoring(
         trilith.gaussian_log_prob,

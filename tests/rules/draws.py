@@ -52,6 +52,14 @@ class Draw:
         dominant = torch.eye(self.n, dtype=self.dtype) + self.each(self.n, self.n) / (4 + self.n)
         return dominant[..., torch.randperm(self.n), :]
 
+    def spread(self, least):
+        """Its eigenvalues are about 1 apart from `least` up, and each vector has one large entry to give a sign."""
+        values = (least + torch.randperm(self.n)).to(self.dtype)
+        return values.diag() + self.each(self.n, self.n).clamp(-2, 2) / 16
+
+    def spread_triangle(self):
+        return self.spread(-self.n / 2).where(torch.ones(self.n, self.n, dtype=torch.bool).tril(), math.nan)
+
     def keys(self, heads):
         """Only the first m count."""
         return torch.cat([self.each(self.m, heads, self.n), self.unread(2, heads, self.n)], -3)

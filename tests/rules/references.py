@@ -76,6 +76,35 @@ def lstsq(A, B, rcond=None):
     return torch.linalg.solve(A, B), A.new_empty(0), rank, A.new_empty(0)
 
 
+def eigh(A, UPLO="L"):
+    return torch.linalg.eigh(_symmetric(A, UPLO == "U"))
+
+
+def eigvalsh(A, UPLO="L", check_errors=True):
+    return eigh(A, UPLO).eigenvalues
+
+
+def svd(A, full_matrices=True):
+    return torch.linalg.svd(A, full_matrices)
+
+
+def svdvals(A, check_errors=True):
+    return svd(A).S
+
+
+def pinv(A, rtol, check_errors=True):
+    """For matrices that have an inverse."""
+    return A.inverse()
+
+
+def polar(A, check_errors=True):
+    """For the same, by Newton's iteration, whose derivatives do not suffer from close singular values."""
+    u = A
+    for _ in range(12):
+        u = (u + u.inverse().mT) / 2
+    return u, u.mT @ A
+
+
 def inverse_cholesky(A, upper=False):
     return torch.linalg.cholesky(_symmetric(A).inverse(), upper=upper)
 
@@ -87,6 +116,8 @@ def gaussian_log_prob(y, covariance=None, factor=None, mean=0):
 
 
 cholesky_ex = _with_info(cholesky)
+eigh_ex = _with_info(eigh)
+svd_ex = _with_info(svd)
 solve_spd_ex = _with_info(solve_spd)
 inverse_spd_ex = _with_info(inverse_spd)
 logdet_spd_ex = _with_info(logdet_spd)

@@ -28,13 +28,13 @@ def last_real(results):
 
 def gradient(call, name):
     wanting = wanting_a_gradient(call, name)
-    (result,) = torch.autograd.grad(last_real(wanting()).sin().sum(), wanting.arguments[name])
+    (result,) = torch.autograd.grad(last_real(wanting.outcome()).sin().sum(), wanting.arguments[name])
     return result
 
 
 def tangent(call, name):
     with forward_ad.dual_level():
-        return forward_ad.unpack_dual(last_real(with_a_tangent(call, name)())).tangent
+        return forward_ad.unpack_dual(last_real(with_a_tangent(call, name).outcome())).tangent
 
 
 @for_entries(lambda entry: entry.differentiable)

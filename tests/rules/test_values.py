@@ -65,11 +65,19 @@ def test_inf_and_nan_stay_in_their_member_of_the_batch_and_nan_is_not_lost(any_d
         call.arguments[name][2].fill_(math.nan)
         parts = by_member(call)
         assert_same_bits([part[1] for part in parts], [part[1] for part in expected])
-        is_reported = entry.factors == name and parts[-1][2] > 0
+        is_reported = entry.factors == name and not entry.is_spectral and parts[-1][2] > 0
         assert is_reported or any(part[2].float().isnan().any() for part in parts), name
 
 
-@for_entries(lambda entry: entry.factors)
+@for_entries(lambda entry: entry.is_spectral and entry.waits)
+def test_a_matrix_that_has_no_spectrum_is_reported(any_device, entry):
+    call = entry.call(any_device)
+    call.arguments["A"][1, 2, 2] = math.inf
+    with pytest.raises(trilith.ConvergenceError, match=rf"^trilith.{entry.name}: \(Batch element 1\): A holds Inf"):
+        call()
+
+
+@for_entries(lambda entry: entry.factors and not entry.is_spectral)
 def test_a_singular_matrix_is_reported(any_device, entry):
     call = entry.call(any_device)
     call.arguments[entry.factors][1].fill_(1)

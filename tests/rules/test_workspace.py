@@ -24,12 +24,13 @@ def peak_bytes(call):
 
 @pytest.mark.usefixtures("always_packs")
 @for_entries(lambda entry: not entry.waits)  # with no kernel to write it, info would be anything
-def test_workspace_is_at_most_twice_the_inputs_and_outputs(entry):
+def test_workspace_is_at_most_twice_the_inputs_and_outputs_or_eight_times_for_a_spectrum(entry):
     order = 256 if entry.name == "attention" else 384  # whole tiles, and past the kernels that need no workspace
     call = entry.call(sizes=Sizes((2,), 128, order, 128))
-    results = 0 if entry.updates else bytes_in(call.results()[: 2 if entry.name == "qr" else 1])
+    counted = None if entry.is_spectral or entry.name == "qr" else 1
+    results = 0 if entry.updates else bytes_in(call.results()[:counted])
     padded = 1.05 * (bytes_in(call.tensors()) + results)  # a packed triangle has its diagonal tiles whole
-    assert 0 <= peak_bytes(call) - results <= 2 * padded
+    assert 0 <= peak_bytes(call) - results <= (8 if entry.is_spectral else 2) * padded
 
 
 @pytest.mark.parametrize("packs", [False, True], ids=["as planned", "packed"])

@@ -34,6 +34,12 @@ FUNCTIONS = {
     "inv": lambda a, _: trilith.inv(a),
     "det": lambda a, _: trilith.det(a),
     "slogdet": lambda a, _: trilith.slogdet(a).logabsdet,
+    "eigh": lambda a, _: trilith.eigh(a).eigenvectors,
+    "eigvalsh": lambda a, _: trilith.eigvalsh(a),
+    "svd": lambda _, b: trilith.svd(b, False).Vh,
+    "svdvals": lambda _, b: trilith.svdvals(b),
+    "pinv": lambda _, b: trilith.pinv(b),
+    "polar": lambda _, b: trilith.polar(b).H,
     "matmul": trilith.matmul,
 }
 

@@ -9,6 +9,8 @@ from trilith.linalg._general import InverseWithInfo, inv, inv_ex, solve, solve_e
 from trilith.linalg._inverse_cholesky import inverse_cholesky, inverse_cholesky_ex
 from trilith.linalg._lstsq import LstsqResult, lstsq
 from trilith.linalg._lu import LuFactors, LuMatrices, LuResult, lu, lu_factor, lu_factor_ex, lu_solve
+from trilith.linalg._pinv import pinv
+from trilith.linalg._polar import PolarFactors, polar
 from trilith.linalg._qr import QrFactors, qr
 from trilith.linalg._reflectors import PackedQr, geqrf, householder_product, ormqr
 from trilith.linalg._solves import cholesky_inverse, cholesky_solve, solve_triangular, triangular_inverse
@@ -25,6 +27,7 @@ __all__ = [
     "LuMatrices",
     "LuResult",
     "PackedQr",
+    "PolarFactors",
     "QrFactors",
     "ResultWithInfo",
     "SignedLogarithm",
@@ -56,6 +59,8 @@ __all__ = [
     "lu_factor_ex",
     "lu_solve",
     "ormqr",
+    "pinv",
+    "polar",
     "qr",
     "slogdet",
     "solve",

@@ -104,7 +104,8 @@ def _decomposed(
     s, u, v, info = SVD(a, mode)
     if check_errors:
         NO_SPECTRUM.raise_first(info, "svd")
-    return delivered(outputs, *(u, s, v.mT, info)[: len(names)])
+    vh = (v.contiguous() if a.is_cpu else v).mT  # PyTorch's strides differ between the devices
+    return delivered(outputs, *(u, s, vh, info)[: len(names)])
 
 
 def _results(A: Tensor, mode: str) -> dict[str, Result]:
@@ -115,7 +116,7 @@ def _results(A: Tensor, mode: str) -> dict[str, Result]:
         "S": Result((*batch, count), A.dtype),
         "U": Result((*batch, rows, widths[0]), A.dtype, is_column_major=True),
         "V": Result((*batch, columns, widths[1]), A.dtype, is_column_major=True),
-        "info": Result(batch, torch.int32),
+        "info": Result(A.shape[:-2], torch.int32),
     }
 
 

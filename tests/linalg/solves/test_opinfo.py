@@ -12,6 +12,7 @@ NAMES = ["linalg.cholesky", "linalg.solve_triangular", "cholesky_solve", "choles
 NAMES += [f"linalg.{name}" for name in ("lu", "lu_factor", "lu_factor_ex", "lu_solve", "det", "slogdet")]
 NAMES += [f"linalg.{name}" for name in ("solve", "solve_ex", "inv", "inv_ex")]
 NAMES += ["linalg.qr", "linalg.householder_product", "ormqr"]
+NAMES += [f"linalg.{name}" for name in ("eigh", "eigvalsh", "svd", "svdvals", "pinv", "pinv:hermitian")]
 
 
 @functools.cache
@@ -19,7 +20,8 @@ def entry_for(name):
     pytest.importorskip("expecttest")
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return next(entry for entry in op_db if entry.name == name)
+    name, _, variant = name.partition(":")
+    return next(entry for entry in op_db if entry.name == name and variant in ("", entry.variant_test_name))
 
 
 def differentiable_parts(results):
@@ -30,13 +32,15 @@ def differentiable_parts(results):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_results_and_gradients_on_pytorch_s_samples(quick_device, dtype, name):
-    entry, ours = entry_for(name), getattr(trilith, name.removeprefix("linalg."))
+    entry, ours = entry_for(name), getattr(trilith, name.removeprefix("linalg.").partition(":")[0])
     samples = list(entry.sample_inputs(quick_device, dtype, requires_grad=True))
     assert samples
     for sample in samples:
         arguments = sample.input, *sample.args
         wanting = [x for x in arguments if isinstance(x, torch.Tensor) and x.requires_grad]
         result, expected = ours(*arguments, **sample.kwargs), entry.op(*arguments, **sample.kwargs)
+        if name in ("linalg.eigh", "linalg.svd"):  # the samples say how to leave out what is not unique
+            result, expected = sample.output_process_fn_grad(result), sample.output_process_fn_grad(expected)
         result, expected = differentiable_parts(result), differentiable_parts(expected)
         weights = torch.randn_like(expected)
         gradients, theirs = (
