@@ -80,6 +80,13 @@ def calls_on(device):
         "`torch.cholesky`": call(torch.cholesky, a),
         "`logdet`": call(torch.logdet, a),
         **{f"`linalg.{name}`": call(getattr(linalg, name), a) for name in ("lu_factor", "lu", "det", "slogdet")},
+        **{
+            f"`linalg.{name}`": call(getattr(linalg, name), a)
+            for name in ("eigvalsh", "svdvals", "matrix_rank", "cond")
+        },
+        "`torch.svd`": call(torch.svd, a),
+        "`linalg.pinv`": call(linalg.pinv, a),
+        "the spectral `linalg.matrix_norm`": call(linalg.matrix_norm, a, 2),
     }
 
 

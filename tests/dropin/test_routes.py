@@ -1,10 +1,13 @@
 """Each rerouted operator answers as PyTorch's own does: values, strides, outputs and errors."""
 
+import contextlib
 from functools import partial
 
 import pytest
 import torch
+from rules.draws import Draw, Sizes
 from support.matrices import damped_gram
+from support.spectra import with_settled_signs
 from torch.utils.flop_counter import FlopCounterMode
 
 N = 12
@@ -17,6 +20,10 @@ def spd(*batch, to):
 def factor(*batch, to):
     """Made of other operators, so that it adds no rerouted call. The unused triangle is not zero."""
     return spd(*batch, to=to) + 2 * torch.eye(N, **to)
+
+
+def spread(*batch, to):
+    return Draw(Sizes(batch, n=N), to["dtype"]).spread(1).to(to["device"])
 
 
 def calls_for(**to):
@@ -64,6 +71,11 @@ def calls_for(**to):
             "ormqr",
             lambda **out: torch.ormqr(random(4, N, 3) / N, random(4, 3), random(4, 2, N), False, True, **out),
         ),
+        "eigh": ("linalg.eigh", lambda **out: linalg.eigh(spread(2, to=to).triu(), "U", **out)),
+        "eigvalsh": ("linalg.eigh", lambda **out: linalg.eigvalsh(random(N, N), **out)),
+        "svd": ("linalg.svd", lambda **out: linalg.svd(spread(2, to=to), **out)),
+        "svd, reduced": ("linalg.svd", lambda **out: linalg.svd(spread(to=to)[:5], False, **out)),
+        "svdvals": ("linalg.svd", lambda **out: linalg.svdvals(random(2, N, 3), **out)),
         "mm": ("mm", lambda **out: torch.mm(random(5, N), random(7, N).T, **out)),
         "bmm": ("bmm", lambda **out: torch.bmm(random(2, 5, N), random(N, 7).expand(2, N, 7), **out)),
         "addmm": ("addmm", lambda **out: torch.addmm(random(7), random(5, N), random(N, 7), alpha=-2, beta=0.5, **out)),
@@ -105,7 +117,8 @@ def test_values_and_strides_are_pytorch_s(both_ways, device, dtype, name, out):
         return given
 
     ours, stock, rerouted = both_ways(program)
-    torch.testing.assert_close(ours, stock, rtol=1e-4, atol=100 * torch.finfo(dtype).eps)
+    settled = [with_settled_signs(name.partition(",")[0], each) for each in (ours, stock)]
+    torch.testing.assert_close(*settled, rtol=1e-4, atol=100 * torch.finfo(dtype).eps)
     assert steps_of(ours) == steps_of(stock)
     is_left_alone = "mm" in operator and dtype == torch.float64
     assert rerouted == ({} if is_left_alone else {f"torch.{operator}": 1})
@@ -131,6 +144,55 @@ def test_what_pytorch_makes_of_lu_has_its_values_and_gradients(both_ways, device
     ours, stock, rerouted = both_ways(program)
     torch.testing.assert_close(ours, stock, rtol=1e-6, atol=1e-6)
     assert rerouted["torch.linalg.lu_factor_ex"] == 1
+
+
+THROUGH_SPECTRA = {
+    "eigh": lambda a: torch.linalg.eigh(a + a.mT).eigenvectors.square(),
+    "eigvalsh": lambda a: torch.linalg.eigvalsh(a + a.mT),
+    "svd": lambda a: torch.linalg.svd(a[:, :5]).U.square(),
+    "torch.svd": lambda a: torch.svd(a[..., :5]).V.square(),
+    "pinv": lambda a: torch.linalg.pinv(a[:, :5]),
+    "pinv by eigh": lambda a: torch.linalg.pinv(a + a.mT, hermitian=True),
+    "nuclear norm": lambda a: torch.linalg.matrix_norm(a, "nuc"),
+    "cond": torch.linalg.cond,
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_SPECTRA)
+def test_what_pytorch_makes_of_spectra_has_its_values_and_gradients(both_ways, device, name):
+    def program():
+        a = torch.randn(2, N, N, dtype=torch.float64, device=device, requires_grad=True)
+        result = THROUGH_SPECTRA[name](a)
+        return result, *torch.autograd.grad(result.sin().sum(), a)
+
+    ours, stock, rerouted = both_ways(program)
+    torch.testing.assert_close(ours, stock, rtol=1e-6, atol=1e-6)
+    assert rerouted == {"torch.linalg.eigh" if "eig" in name else "torch.linalg.svd": 1}
+
+
+@pytest.mark.parametrize("function", [torch.linalg.eigh, torch.linalg.eigvalsh, torch.linalg.svd, torch.linalg.svdvals])
+def test_a_spectrum_that_fails_is_answered_by_pytorch_and_the_next_is_rerouted(both_ways, device, function):
+    def program():
+        a = torch.eye(N, device=device)
+        try:
+            answer = repr(function(torch.stack([a, a / 0])))
+        except RuntimeError as error:
+            answer = type(error), str(error)
+        function(a)
+        return answer
+
+    ours, stock, rerouted = both_ways(program)
+    assert ours == stock
+    assert rerouted.total() == 1
+
+
+def test_a_named_driver_is_pytorch_s(both_ways, device):
+    def program():
+        with contextlib.suppress(RuntimeError):  # the CPU has no drivers
+            return torch.linalg.svdvals(torch.randn(N, N, device=device), driver="gesvd").tolist()
+
+    ours, stock, rerouted = both_ways(program)
+    assert (ours, rerouted) == (stock, {})
 
 
 def test_an_output_may_be_the_input(both_ways, device):
@@ -190,6 +252,7 @@ PASSED_ON = {
     "no matrices": lambda a: torch.linalg.cholesky_ex(a.expand(0, N, N)),
     "no right-hand sides": lambda a: torch.cholesky_solve(a[:, :0], a),
     "LU of a rectangle": lambda a: torch.linalg.lu_factor_ex(a[1:]),
+    "complex singular values": lambda a: torch.linalg.svdvals(a.cfloat()),
     "bfloat16": lambda a: a.bfloat16() @ a.bfloat16(),
     "alpha of zero": lambda a: torch.addmm(a, a, a, alpha=0),
     "a beta that float32 rounds to zero": lambda a: torch.baddbmm(a, a[None], a[None], beta=1e-60),
@@ -237,6 +300,10 @@ REFUSED = {
     "a vector to solve for with a factor": lambda a: torch.cholesky_solve(a[0], a),
     "types that differ": lambda a: torch.cholesky_solve(a.double(), a),
     "a factor that is not square": lambda a: torch.cholesky_inverse(a[1:]),
+    "eigh of a rectangle": lambda a: torch.linalg.eigh(a[1:]),
+    "a triangle that is neither": lambda a: torch.linalg.eigvalsh(a, "X"),
+    "the SVD of a vector": lambda a: torch.linalg.svd(a[0]),
+    "singular values into integers": lambda a: torch.linalg.svdvals(a, out=a.new_empty(0, dtype=torch.int32)),
     "mm of a batch": lambda a: torch.mm(a[None], a),
     "mm of sizes that differ": lambda a: torch.mm(a, a[1:]),
     "bmm of batches that differ": lambda a: torch.bmm(a[None], a.expand(2, N, N)),

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trilith import linalg
 from trilith._dropin import rules
+from trilith._errors import ConvergenceError
 from trilith._tensor.checks import as_scalar, as_term, product_shape
 from trilith._tensor.layouts import same_view
 from trilith._tensor.outputs import as_output
@@ -80,6 +81,37 @@ def _householder_product(packed: Tensor, tau: Tensor, *, out: Tensor) -> Tensor 
 
 def _ormqr(packed: Tensor, tau: Tensor, *rest: Any, out: Tensor | None = None) -> Tensor | None:
     return linalg.ormqr(packed, tau, *rest, out=out) if tau.shape[-1:] == (min(packed.shape[-2:]),) else None
+
+
+def _eigh(a: Tensor, UPLO: str = "L", compute_v: bool = True, **outs: Tensor) -> tuple[Tensor, ...] | None:
+    function = linalg.eigh if compute_v else linalg.eigvalsh
+    return _spectrum(partial(function, a, UPLO), a, ("eigenvalues", "eigenvectors"), compute_v, outs)
+
+
+def _svd(
+    a: Tensor, full_matrices: bool = False, compute_uv: bool = True, *, driver: str | None = None, **outs: Tensor
+) -> tuple[Tensor, ...] | None:
+    """Who names a driver wants that one."""
+    call = partial(linalg.svd, a, full_matrices) if compute_uv else partial(linalg.svdvals, a)
+    return _spectrum(call, a, ("U", "S", "Vh"), compute_uv, outs) if driver is None else None
+
+
+def _spectrum(
+    call: Callable[..., Any], a: Tensor, names: tuple[str, ...], has_vectors: bool, outs: dict[str, Tensor]
+) -> tuple[Tensor, ...] | None:
+    """The values are last but one. A failure is PyTorch's to answer, and so is a capture, since the call must wait."""
+    if a.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    try:
+        if has_vectors:
+            return tuple(call(out=tuple(outs[name] for name in names) if outs else None))
+        unused = {name: outs[name] if outs else a.new_empty(0) for name in names if name != names[-2]}
+        if any((x.shape, x.dtype, x.device) != ((0,), a.dtype, a.device) for x in unused.values()):
+            return None
+        values = call(out=outs.get(names[-2]))
+    except ConvergenceError:
+        return None
+    return tuple(unused.get(name, values) for name in names)
 
 
 def _mm(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor | None:
@@ -152,6 +184,9 @@ LINALG_ROUTES = (
     _route("geqrf", rules.objection_to_qr, _geqrf, "", ".a"),
     _route("linalg.householder_product", rules.objection_to_reflectors, _householder_product, ".out"),
     _route("ormqr", rules.objection_to_reflectors, _ormqr),
+    # `eigvalsh`, `svdvals`, `pinv`, `matrix_rank` and the spectral norms call these too.
+    Route("torch.linalg.eigh", ("_linalg_eigh", "_linalg_eigh.eigenvalues"), rules.objection_to_spectrum, _eigh),
+    Route("torch.linalg.svd", ("_linalg_svd", "_linalg_svd.U"), rules.objection_to_spectrum, _svd),
 )
 PRODUCT_ROUTES = (
     _route("mm", rules.objection_to_product, _mm),

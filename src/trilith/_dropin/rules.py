@@ -79,6 +79,11 @@ def objection_to_reflectors(packed: Tensor, tau: Tensor, *_others: Any) -> str |
     return "size" if packed.dtype in _TYPES and is_small else objection_to_qr(packed)
 
 
+def objection_to_spectrum(a: Tensor, *_options: Any) -> str | None:
+    """For `linalg.eigh` and `linalg.svd`, with vectors or without."""
+    return objection_to_qr(a)
+
+
 def objection_to_product(a: Tensor, b: Tensor) -> str | None:
     """For `mm` and `bmm`."""
     if a.dtype is not torch.float32:

@@ -69,7 +69,7 @@ class Acceleration:
 
 
 def accelerate(*, matmul: bool = False) -> Acceleration:
-    """Reroute PyTorch's Cholesky, triangular solves and Cholesky inverse on CUDA tensors to Trilith, from now on.
+    """Reroute PyTorch's factorisations, solves, eigh and SVD on CUDA tensors to Trilith, from now on.
 
     That includes the calls of other libraries and of backward passes. What Trilith does not support, or does not speed
     up, still goes to PyTorch's own kernel.
