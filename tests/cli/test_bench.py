@@ -8,7 +8,7 @@ import torch
 from support.dropin import rerouted_calls
 
 from trilith._bench import exact_gp, first_call, timing
-from trilith._bench.catalogue import APPS_SUITES, NN_SUITES, SUITES, SWEEP_SUITES
+from trilith._bench.catalogue import APPS_SUITES, NN_SUITES, SPECTRA_SUITES, SUITES, SWEEP_SUITES
 from trilith._dropin.switch import OVERRIDES
 from trilith._jit import disk_cache
 
@@ -114,6 +114,26 @@ def test_every_app_runs_and_is_as_accurate_as_pytorch(command):
         assert ours <= 2 * theirs + 1e-6 < 1e-4
 
 
+@pytest.mark.parametrize("name", [suite.name for suite in SPECTRA_SUITES])
+def test_each_suite_of_spectra_checks_ours_and_its_rivals(command, quick_device, name):
+    shapes = "3x40x5 --shape 1x5x40" if name.startswith("svd") else "3x24 --shape 1x43"
+    for series in json.loads(command(f"bench {name} --shape {shapes} --device {quick_device} --json -").output)[
+        "series"
+    ]:
+        errors = [case["errors"] for case in series["cases"]]
+        assert [len(each) for each in errors] == {"eigh": [2, 3], "svd": [2, 2], "spectra": [3, 3]}[name.split("-")[0]]
+        assert all(error < (1e-4 if series["dtype"] == "float32" else 1e-12) for x in errors for error in x.values())
+
+
+def test_a_slow_contender_takes_one_input_a_round(monkeypatch):
+    monkeypatch.setattr(timing, "_MAX_ROUNDS", 3)
+    monkeypatch.setattr(timing, "_host_seconds", lambda run, _: len(run()))
+    seen = {"quick": [], "slow": []}
+    calls = {name: inputs.append for name, inputs in seen.items()}
+    assert timing.median_seconds(calls, [1, 2], torch.device("cpu"), slow=["slow"]) == {"quick": 1, "slow": 1}
+    assert seen == {"quick": [1, 2] * 4, "slow": [1] * 4}
+
+
 def test_thin_products_are_of_vectors_and_of_a_matrix_with_itself(command):
     (series,) = json.loads(command("bench gemm-thin --device cpu --json -").output)["series"]
     assert [case["errors"]["trilith"] < 1e-5 for case in series["cases"]] == [True] * 4
@@ -132,7 +152,7 @@ def test_the_sweep_has_a_table_for_each_type_and_reaches_every_operator(
     single, double = json.loads(run.output)["series"]
     assert [f"sweep-{case['shape']['case'].split()[0]}" for case in single["cases"]] == [x.name for x in SWEEP_SUITES]
     assert all(0 < case["errors"]["trilith"] < 1e-4 for case in single["cases"])
-    assert [case["errors"]["trilith"] < 1e-12 for case in double["cases"]] == [True] * 10
+    assert [case["errors"]["trilith"] < 1e-12 for case in double["cases"]] == [True] * 14
     assert set(rerouted_calls()) == {x.route.name for x in OVERRIDES if not x.route.name.endswith("_")}
 
 

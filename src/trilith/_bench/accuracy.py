@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
+CHECKED_MEMBERS = 2
+"""Of a batch of factorisations."""
+
 _MIN_PANEL_ELEMENTS = 1 << 20
 _PANELS = 64  # about ten are alive at once, in float64
 _CHECKED_ROWS = 300
@@ -29,6 +32,13 @@ def residual_ratios(a: Tensor, factor: Tensor) -> Tensor:
 def relative_error(result: Tensor, exact: Tensor) -> float:
     """In the Frobenius norm."""
     return float((result.double() - exact).norm() / exact.norm())
+
+
+def factors_error(a: Tensor, factors: Sequence[Tensor]) -> float:
+    """Of A = Q R, for a batch's first members: the backward error, or the largest error in Q^T Q."""
+    q, r = (each[:CHECKED_MEMBERS].double() for each in factors)
+    skew = (q.mT @ q - torch.eye(q.shape[-1], device=q.device)).abs().max()
+    return max(relative_error(q @ r, a[:CHECKED_MEMBERS].double()), float(skew))
 
 
 def product_error(a: Tensor, b: Tensor, result: Tensor) -> float:

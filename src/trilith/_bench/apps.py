@@ -23,24 +23,25 @@ _GP_INPUTS = 8
 _GP_STEPS_A_ROUND = 2
 _MLP_LAYERS = 4
 _MLP_STEPS_A_ROUND = 32  # the first few after `accelerate` has registered its kernels are slow
+_SHAMPOO_RATE = 0.05
 _OVERHEAD_ENTRIES_A_ROUND = 1 << 16
 
 _Pair = tuple[Tensor, Tensor]
 
 
 @contextlib.contextmanager
-def _accelerated() -> Iterator[None]:
+def _accelerated(matmul: bool) -> Iterator[None]:
     """The overrides are gone afterwards, or the baseline would pay their overhead."""
     try:
-        with accelerate(matmul=True):
+        with accelerate(matmul=matmul):
             yield
     finally:
         restore_pytorch()
 
 
-def unchanged(call: Callable[[Any], Any], **fields: Any) -> Workload:
+def unchanged(call: Callable[[Any], Any], *, matmul: bool = True, **fields: Any) -> Workload:
     """One program, with `accelerate` and without."""
-    return Workload(calls={OURS: call, STOCK: call}, settings={OURS: _accelerated}, **fields)
+    return Workload(calls={OURS: call, STOCK: call}, settings={OURS: partial(_accelerated, matmul)}, **fields)
 
 
 def _errors_against(exact: _Pair, value_name: str) -> dict[str, Any]:
@@ -178,6 +179,25 @@ def _gptq(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
     )
 
 
+def _shampoo_step(given: _Pair) -> Tensor:
+    """From square blocks of a gradient, and their left statistics followed by their right ones, to the direction."""
+    gradient, statistics = given
+    statistics = statistics.lerp(torch.cat([gradient @ gradient.mT, gradient.mT @ gradient]), _SHAMPOO_RATE)
+    values, vectors = torch.linalg.eigh(statistics)
+    left, right = (vectors * values[:, None, :] ** -0.25 @ vectors.mT).chunk(2)
+    direction: Tensor = left @ gradient @ right
+    return direction
+
+
+def _shampoo(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
+    blocks, n = shape
+    gradient = torch.randn(blocks, n, n, dtype=dtype, device=device) / math.sqrt(n)
+    statistics = damped_gram(2 * blocks, n, dtype, device)
+    exact = _shampoo_step((gradient[:1].double(), statistics[::blocks].double()))
+    inputs = [(gradient, statistics)]
+    return unchanged(_shampoo_step, matmul=False, inputs=inputs, error=lambda _, x: relative_error(x[:1], exact))
+
+
 def _passed_on(call: Callable[[Tensor], Tensor], shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
     (n,) = shape
     matrix = damped_gram(1, n, dtype, device)[0]
@@ -238,6 +258,15 @@ APPS_SUITES = (
         error_name="relative error of the covariance",
         elements=lambda shape: 8 * shape[0] * (shape[1] + shape[2]) ** 2,
         workload=_kalman,
+    ),
+    _GPTQ._replace(
+        name="apps-shampoo",
+        dimensions=("blocks", "n"),
+        shapes=((30, 1024),),
+        cpu_shapes=((2, 64),),
+        error_name="relative error of the direction",
+        elements=lambda shape: 24 * shape[0] * shape[1] ** 2,
+        workload=_shampoo,
     ),
     _OVERHEAD._replace(name="apps-toll-mm", workload=partial(_passed_on, lambda a: torch.mm(a, a))),
     _OVERHEAD._replace(

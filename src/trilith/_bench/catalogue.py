@@ -13,6 +13,7 @@ from trilith._bench.nn import NN_SUITES
 from trilith._bench.pi05 import PI05_SUITES
 from trilith._bench.qr import QR_SUITES
 from trilith._bench.solve import SOLVE_SUITES
+from trilith._bench.spectra import SPECTRA_SUITES
 from trilith._bench.sweep import SWEEP_SUITES
 
 SUITES = (
@@ -20,6 +21,7 @@ SUITES = (
     *SOLVE_SUITES,
     *LU_SUITES,
     *QR_SUITES,
+    *SPECTRA_SUITES,
     *GEMM_SUITES,
     *BLAS_SUITES,
     *NN_SUITES,

@@ -2,16 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trilith._bench.accuracy import relative_error
+from trilith._bench.accuracy import CHECKED_MEMBERS, relative_error
 from trilith._bench.cholesky import damped_gram
-from trilith._bench.suite import OURS, Shape, Suite, Workload
-from trilith._bench.timing import inputs_to_rotate, rotation_of
+from trilith._bench.suite import OURS, Shape, Suite, Workload, on_normal_matrices
+from trilith._bench.timing import rotation_of
 from trilith.linalg import inv_ex, lu_factor_ex, solve_ex, solve_spd_ex
 
 _SHAPES = (
@@ -30,7 +31,6 @@ _RAGGED = (
     (10, 1500),
     (1, 3001),
 )
-_CHECKED_MEMBERS = 2
 _BACK_ENDS = "cusolver", "magma"
 
 
@@ -45,12 +45,12 @@ def _preferring(back_end: str) -> Iterator[None]:
 
 
 def _backward_error(a: Tensor, result: Any) -> float:
-    p, lower, upper = torch.lu_unpack(result.LU[:_CHECKED_MEMBERS].double(), result.pivots[:_CHECKED_MEMBERS])
-    return relative_error(p @ (lower @ upper), a[:_CHECKED_MEMBERS].double())
+    p, lower, upper = torch.lu_unpack(result.LU[:CHECKED_MEMBERS].double(), result.pivots[:CHECKED_MEMBERS])
+    return relative_error(p @ (lower @ upper), a[:CHECKED_MEMBERS].double())
 
 
 def _residual(a: Tensor, result: Any) -> float:
-    a, x = a[:_CHECKED_MEMBERS].double(), result.inverse[:_CHECKED_MEMBERS].double()
+    a, x = a[:CHECKED_MEMBERS].double(), result.inverse[:CHECKED_MEMBERS].double()
     return float((a @ x - torch.eye(a.shape[-1], device=a.device)).norm() / (a.abs() @ x.abs()).norm())
 
 
@@ -62,14 +62,10 @@ def _workload(
     device: torch.device,
 ) -> Workload:
     (batch, n), (ours, theirs) = shape, calls
-    count = inputs_to_rotate(batch * n * n * dtype.itemsize)
     back_ends = _BACK_ENDS[: 1 + torch.cuda.has_magma] if device.type == "cuda" and batch > 1 else ()
-    return Workload(
-        inputs=[torch.randn(batch, n, n, dtype=dtype, device=device) for _ in range(count)],
-        calls={OURS: ours, "torch": theirs} | dict.fromkeys(back_ends, theirs),
-        settings={name: partial(_preferring, name) for name in back_ends},
-        error=error,
-    )
+    contenders = {OURS: ours, "torch": theirs} | dict.fromkeys(back_ends, theirs)
+    settings = {name: partial(_preferring, name) for name in back_ends}
+    return replace(on_normal_matrices(contenders, error, (batch, n, n), dtype, device), settings=settings)
 
 
 def _by_cholesky(a: Tensor, b: Tensor) -> Tensor:

@@ -1,16 +1,14 @@
 """QR beside PyTorch's, on normally distributed matrices."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trilith._bench.accuracy import relative_error
-from trilith._bench.suite import OURS, Shape, Suite, Workload
-from trilith._bench.timing import inputs_to_rotate
+from trilith._bench.accuracy import CHECKED_MEMBERS, factors_error, relative_error
+from trilith._bench.suite import OURS, Suite, on_normal_matrices
 from trilith.linalg import geqrf, qr
 
 _SQUARES = (20, 32), (40, 176), (40, 352), (640, 512), (60, 1024), (8, 2048), (2, 4096), (1, 16384)
@@ -19,32 +17,12 @@ _RAGGED = (
     *((30_000, 5, 5), (3000, 27, 27), (700, 70, 70), (10, 150, 150), (100, 333, 111)),
     *((1, 750, 750), (10, 700, 1500), (1, 3001, 3001), (1, 100_003, 13)),
 )
-_CHECKED_MEMBERS = 2
 
 
 def _packed_error(a: Tensor, result: Any) -> float:
-    packed, tau = (each[:_CHECKED_MEMBERS].double() for each in result)
+    packed, tau = (each[:CHECKED_MEMBERS].double() for each in result)
     restored = torch.ormqr(packed[..., : tau.shape[-1]], tau, packed.triu())
-    return relative_error(restored, a[:_CHECKED_MEMBERS].double())
-
-
-def _factors_error(a: Tensor, result: Any) -> float:
-    q, r = (each[:_CHECKED_MEMBERS].double() for each in result)
-    skew = (q.mT @ q - torch.eye(q.shape[-1], device=q.device)).abs().max()
-    return max(relative_error(q @ r, a[:_CHECKED_MEMBERS].double()), float(skew))
-
-
-def _workload(
-    ours: Callable[[Tensor], Any],
-    theirs: Callable[[Tensor], Any],
-    error: Callable[[Tensor, Any], float],
-    shape: Shape,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Workload:
-    count = inputs_to_rotate(math.prod(shape) * dtype.itemsize)
-    inputs = [torch.randn(shape, dtype=dtype, device=device) for _ in range(count)]
-    return Workload(inputs=inputs, calls={OURS: ours, "torch": theirs}, error=error)
+    return relative_error(restored, a[:CHECKED_MEMBERS].double())
 
 
 _FACTOR = Suite(
@@ -56,7 +34,7 @@ _FACTOR = Suite(
     baselines=("torch",),
     error_name="backward error",
     elements=lambda shape: 12 * math.prod(shape),
-    workload=partial(_workload, geqrf, torch.geqrf, _packed_error),
+    workload=partial(on_normal_matrices, {OURS: geqrf, "torch": torch.geqrf}, _packed_error),
 )
 
 QR_SUITES = (
@@ -67,6 +45,6 @@ QR_SUITES = (
         shapes=_TALL,
         cpu_shapes=((16, 16, 8), (1, 1024, 64)),
         error_name="backward error, or the largest in Q^T Q",
-        workload=partial(_workload, qr, torch.linalg.qr, _factors_error),
+        workload=partial(on_normal_matrices, {OURS: qr, "torch": torch.linalg.qr}, factors_error),
     ),
 )

@@ -1,5 +1,6 @@
 """What a benchmark suite is, and how one of its cases is measured."""
 
+import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -31,6 +32,21 @@ class Workload:
     settings: Settings = field(default_factory=dict)
     on_host: bool = False
     """Only the host's time to queue the work counts."""
+    slow: Sequence[str] = ()
+    """Contenders whose calls are so long that a round of theirs takes only the first input."""
+
+
+def on_normal_matrices(
+    calls: Mapping[str, Callable[[Any], Any]],
+    error: Callable[[Any, Any], float],
+    shape: Shape,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Workload:
+    """Each input is one tensor of normally distributed entries."""
+    count = inputs_to_rotate(math.prod(shape) * dtype.itemsize)
+    inputs = [torch.randn(shape, dtype=dtype, device=device) for _ in range(count)]
+    return Workload(inputs=inputs, calls=calls, error=error)
 
 
 class Allowance(NamedTuple):
@@ -112,7 +128,9 @@ def measure(suite: Suite, shape: Shape, dtype: torch.dtype, device: torch.device
     torch.manual_seed(0)
     workload = suite.workload(shape, dtype, device)
     in_graph = workload.in_graph and device.type == "cuda"
-    seconds = median_seconds(workload.calls, workload.inputs, device, in_graph, workload.settings, workload.on_host)
+    seconds = median_seconds(
+        workload.calls, workload.inputs, device, in_graph, workload.settings, workload.on_host, workload.slow
+    )
     sample = workload.inputs[0]
     errors: dict[str, float] = {}
     other_errors: dict[str, dict[str, float]] = {part: {} for part in workload.other_errors}

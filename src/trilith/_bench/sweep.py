@@ -19,6 +19,8 @@ _PRODUCT_CASES, _LINALG_CASES = 18, 9
 _MAX_SIDE, _MAX_BATCH = 4096, 100_000
 # These keep a call to a few milliseconds.
 _MAX_ENTRIES, _MAX_TERMS = 1 << 25, 1 << 36
+# PyTorch's eigh and SVD take milliseconds for each matrix past order 32, one after another.
+_MAX_SPECTRAL_SIDE, _MAX_BATCHED_SIDE, _MAX_LOOPED_ROWS = 1536, 32, 1024
 _EVEN_SIDE = 16
 _SECONDS_A_ROUND = 4e-3
 
@@ -30,12 +32,12 @@ def _log_uniform(draw: random.Random, least: float, most: float) -> float:
     return least * math.pow(most / least, draw.random())
 
 
-def _shapes(name: str, count: int, sides: int, is_batched: bool) -> tuple[Shape, ...]:
+def _shapes(name: str, count: int, sides: int, is_batched: bool, longest: int = _MAX_SIDE) -> tuple[Shape, ...]:
     """Their scales rise. Two in three are about square, and one in three has sides that are multiples of 16."""
     draw, shapes = random.Random(name), []
     for case in range(count):
-        scale = math.pow(_MAX_SIDE, (case + draw.random()) / count)
-        others = (scale / 2, min(2 * scale, _MAX_SIDE)) if case % 3 else (1, _MAX_SIDE)
+        scale = math.pow(longest, (case + draw.random()) / count)
+        others = (scale / 2, min(2 * scale, longest)) if case % 3 else (1, longest)
         sizes = [math.ceil(size) for size in (scale, *(_log_uniform(draw, *others) for _ in range(sides - 1)))]
         if draw.random() < 1 / 3:
             sizes = [size - size % _EVEN_SIDE or size for size in sizes]
@@ -56,6 +58,10 @@ def _factors(*shape: int, dtype: torch.dtype, device: torch.device) -> list[Tens
 
 def _covariances(batch: int, n: int, *, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     return [damped_gram(batch, n, dtype, device).squeeze(0)]
+
+
+def _rectangles(*shape: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    return [torch.randn(shape, dtype=dtype, device=device).squeeze(0)]
 
 
 def _systems(batch: int, n: int, *columns: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
@@ -108,6 +114,20 @@ def _suite(name: str, dimensions: str, operands: _Operands, call: Callable[..., 
     )
 
 
+def _spectral(name: str, dimensions: str, operands: _Operands, call: Callable[..., Tensor]) -> Suite:
+    """The calls return values, since vectors' signs are free."""
+    drawn = _shapes(name, _LINALG_CASES, len(dimensions.split()) - 1, True, _MAX_SPECTRAL_SIDE)
+    shapes = (
+        (
+            min(batch, math.ceil(_MAX_LOOPED_ROWS / max(sides))) if max(sides) > _MAX_BATCHED_SIDE else batch,
+            *sides,
+            layout,
+        )
+        for batch, *sides, layout in drawn
+    )
+    return _suite(name, dimensions, operands, call)._replace(shapes=tuple(shapes))
+
+
 SWEEP_SUITES = (
     _suite("mm", "m n k", _factors, lambda a, b, _: torch.mm(a, b)),
     _suite("addmm", "m n k", _factors, lambda a, b, c: torch.addmm(c, a, b)),
@@ -123,4 +143,8 @@ SWEEP_SUITES = (
     _suite("geqrf", "batch n", _covariances, lambda a: torch.geqrf(a).a),
     _suite("orgqr", "batch n", _reflectors, torch.linalg.householder_product),
     _suite("ormqr", "batch n columns", _reflectors, torch.ormqr),
+    _spectral("eigh", "batch n", _covariances, lambda a: torch.linalg.eigh(a).eigenvalues),
+    _spectral("eigvalsh", "batch n", _covariances, torch.linalg.eigvalsh),
+    _spectral("svd", "batch m n", _rectangles, lambda a: torch.linalg.svd(a, full_matrices=False).S),
+    _spectral("svdvals", "batch m n", _rectangles, torch.linalg.svdvals),
 )

@@ -54,9 +54,11 @@ def median_seconds(
     in_graph: bool = False,
     settings: Settings | None = None,
     on_host: bool = False,
+    slow: Sequence[str] = (),
 ) -> dict[str, float]:
     """Each contender's time for one call. They take turns, since a GPU's clock follows its recent load."""
-    rounds: dict[str, Callable[[], Any]] = {name: partial(_each, call, inputs) for name, call in calls.items()}
+    taken = {name: inputs[:1] if name in slow else inputs for name in calls}
+    rounds: dict[str, Callable[[], Any]] = {name: partial(_each, call, taken[name]) for name, call in calls.items()}
 
     def seconds_of(name: str) -> float:
         with (settings or {}).get(name, nullcontext)():
@@ -70,7 +72,7 @@ def median_seconds(
     deadline = time.perf_counter() + _SECONDS_FOR_ROUNDS
     while len(times) < _MIN_ROUNDS or (len(times) < _MAX_ROUNDS and time.perf_counter() < deadline):
         times.append({name: seconds_of(name) for name in rounds})
-    return {name: statistics.median(each[name] for each in times) / len(inputs) for name in calls}
+    return {name: statistics.median(each[name] for each in times) / len(taken[name]) for name in calls}
 
 
 def _each(call: Callable[[Any], Any], inputs: Sequence[Any]) -> list[Any]:
