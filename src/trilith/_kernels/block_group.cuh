@@ -1,13 +1,11 @@
 // Thread blocks that share a matrix. They run at the same time, so each may wait for the others.
+#include "_kernels/packet.cuh"
 #include "_kernels/ptx.cuh"
 
 // How they talk: not at all, since there is one; through a cluster's distributed shared memory; or through global
 // memory, in a cooperative launch.
 enum Link { kAlone, kCluster, kGrid };
 constexpr Link kLink = Link(LINK);
-
-// Half is data, and half says which round's it is, as in NCCL's LL protocol. So no flag or fence is needed.
-using Packet = unsigned long long;
 
 struct BlockGroups {
   FIELDS_OF(BlockGroups, size, arrivals, packets);
@@ -72,7 +70,7 @@ template <class Message> class BlockGroup {
     } else {
       Packet* posted = packets + half * size * kPackets;
       for (unsigned i = threadIdx.x; i < own_bytes / sizeof(unsigned); i += blockDim.x)
-        store_relaxed(posted + rank * kPackets + i, Packet(rounds) << 32 | part_of<const unsigned>(own, i));
+        store_relaxed(posted + rank * kPackets + i, packet_of(part_of<const unsigned>(own, i), rounds));
       receive<kBytes / sizeof(unsigned), (kFirstBytes - kBytes) / sizeof(unsigned)>(all, posted);
       __syncthreads();
     }
@@ -108,7 +106,7 @@ template <class Message> class BlockGroup {
       for (bool is_stale = true; is_stale;) {
         is_stale = false;
         for_each_packet([&](Packet& packet, int from, int i) { packet = load_relaxed(posted + from * kPackets + i); });
-        for_each_packet([&](Packet packet, int, int) { is_stale |= packet >> 32 != rounds; });
+        for_each_packet([&](Packet packet, int, int) { is_stale |= round_of(packet) != rounds; });
       }
       for_each_packet([&](Packet packet, int from, int i) { part_of<unsigned>(all[from], i) = packet; });
     }

@@ -3,7 +3,7 @@
 from typing import Annotated, NamedTuple
 
 from trilith._jit.arguments import ALIGNMENT, Pointer, TensorMap
-from trilith._tensor.folding import Matrices, Operand
+from trilith._tensor.folding import Matrices, Operand, Operands
 
 FAR = 1 << 60
 NOTHING = FAR, -FAR  # bands, for `Views.only`
@@ -36,6 +36,13 @@ class Views(NamedTuple):
     def of_flat(cls, matrices: Operand) -> "Views":
         """Along an operand's first axis."""
         return cls.of(matrices, matrices.strides[0])
+
+    @classmethod
+    def if_evenly_spaced(cls, matrices: Operand) -> "Views | None":
+        """A whole batch, if it folds into one axis."""
+        operands = Operands(matrices)
+        batch = operands.as_one(operands.batch)
+        return batch and cls.of(matrices, batch.strides["out"])
 
     def only(self, band: tuple[int, int]) -> "Views":
         """The same, with other entries that count."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trilith._jit.arguments import ALIGNMENT, Count, Number, Pointer, Workspace, map_leaves
+from trilith._rounding import round_up
 
 _SMALL_ELEMENTS = 80 * 80
 
@@ -25,6 +26,12 @@ class Operand(NamedTuple):
         """A contiguous temporary."""
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(workspace.take(dtype, math.prod(shape)), shape, strides)
+
+    @classmethod
+    def with_aligned_rows(cls, workspace: Workspace, shape: Sequence[int], dtype: torch.dtype) -> "Operand":
+        """The same, but for the padding that lets products move whole vectors."""
+        padded = cls.in_workspace(workspace, (*shape[:-1], round_up(shape[-1], ALIGNMENT // dtype.itemsize)), dtype)
+        return padded._replace(shape=shape)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -54,10 +61,15 @@ class Operand(NamedTuple):
         seen = view(torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta"))
         return Operand(self.data + seen.storage_offset(), seen.shape, seen.stride())
 
-    def split(self, parts: int) -> list["Operand"]:
-        """Equal parts of the last axis."""
-        first = self.viewed(lambda tensor: tensor.tensor_split(parts, -1)[0])
-        return [first._replace(data=self.data + part * first.shape[-1] * self.strides[-1]) for part in range(parts)]
+    def flat(self) -> "Operand":
+        """Evenly spaced matrices, with one batch axis."""
+        return self.viewed(lambda x: x.view(math.prod(x.shape[:-2]), *x.shape[-2:]))
+
+    def split(self, parts: int, axis: int = -1) -> list["Operand"]:
+        """Equal parts of one axis."""
+        first = self.viewed(lambda tensor: tensor.tensor_split(parts, axis)[0])
+        step = first.shape[axis] * self.strides[axis]
+        return [first._replace(data=self.data + part * step) for part in range(parts)]
 
 
 class Matrices(NamedTuple):

@@ -17,7 +17,7 @@
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 using std::exp, std::fabs, std::fma, std::fmax, std::fmin, std::frexp, std::ldexp, std::log, std::sqrt;
-using std::max, std::min;
+using std::copysign, std::max, std::min, std::rint;
 
 inline void __syncthreads() { host::arrive(0, blockDim.x, true); }
 inline void __syncwarp() { host::suspend(host::State::at_warp_barrier); }
@@ -44,6 +44,8 @@ inline unsigned __match_any_sync(unsigned, int value) {
   return mask;
 }
 inline void __threadfence() {}
+inline void __threadfence_block() {}
+inline void __nanosleep(unsigned) {}
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned result = 0;
   for (int i = 0; i < 4; ++i) result |= ((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;

@@ -13,7 +13,7 @@ from trilith._ops.gemm.geam import build_fill_out, build_geam
 from trilith._ops.geqrf.larfb import ZERO, Reflectors, blocks_of, cut
 from trilith._ops.geqrf.panels import QrInRegisters, SmallQr, in_registers, in_warp, panel_program
 from trilith._rounding import divide_up, round_up
-from trilith._tensor.folding import Operand, Operands
+from trilith._tensor.folding import Operand
 from trilith._tensor.layouts import distinct_members
 
 _MAX_ROWS_AT_ONCE = 1 << 20
@@ -22,7 +22,7 @@ _MAX_ROWS_AT_ONCE = 1 << 20
 def geqrf(device: DeviceInfo, packed: Operand, tau: Operand, A: Operand, is_narrow: bool = False) -> Program:
     """R, with the reflectors below it. Narrow blocks keep products from packing the whole matrix."""
     check_supported("a QR factorisation", A.dtype, device)
-    (rows, columns), flat, given = A.shape[-2:], _flat(packed), _evenly_spaced(A)
+    (rows, columns), flat, given = A.shape[-2:], packed.flat(), Views.if_evenly_spaced(A)
     batch, results = flat.shape[0], Views.of_flat(flat)
     copy = [] if given else [build_geam(device, packed, A)]
     if max(rows, columns) <= WARP:
@@ -43,7 +43,7 @@ def qr(device: DeviceInfo, R: Operand, Q: Operand, A: Operand, mode: str) -> Pro
     """The mode shows in the results' shapes. Q may have no columns."""
     check_supported("a QR factorisation", A.dtype, device)
     (*batch, rows, columns), steps, workspace = A.shape, min(A.shape[-2:]), Workspace()
-    if max(rows, columns) <= WARP and (given := _evenly_spaced(A)):
+    if max(rows, columns) <= WARP and (given := Views.if_evenly_spaced(A)):
         r, q = (Views.of(each, math.prod(each.shape[-2:])) for each in (R, Q if Q.shape[-1] else R))
         return in_warp(device, SmallQr(given, r, q._replace(columns=Q.shape[-1]), R.data, math.prod(batch)))
     lacks_room = not Q.shape[-1] and rows > 2 * columns  # the workspace may be only twice A and R
@@ -68,9 +68,10 @@ def ormqr(
 ) -> Program:
     """`other`, with Q or its transpose on one side; or without it, Q's first columns. `tau` is rows."""
     check_supported("a product of reflectors", out.dtype, device)
-    start = (
-        build_fill_out(device, out, ZERO, "lower unitriangular") if other is None else build_geam(device, out, other)
-    )
+    if other is None:
+        start = build_fill_out(device, out, ZERO, "lower unitriangular")
+    else:
+        start = Program() if other == out else build_geam(device, out, other)
     if not tau.shape[-1]:
         return start
     used, workspace = packed.viewed(lambda x: distinct_members(x[..., : tau.shape[-1]])), Workspace()
@@ -83,14 +84,9 @@ def ormqr(
     return Program(build_fill_out(device, v, used, "lower unitriangular"), *steps, workspaces=[workspace])
 
 
-def _flat(results: Operand) -> Operand:
-    return results.viewed(lambda x: x.view(-1, *x.shape[-2:]))
-
-
-def _evenly_spaced(matrices: Operand) -> Views | None:
-    operands = Operands(matrices)
-    batch = operands.as_one(operands.batch)
-    return batch and Views.of(matrices, batch.strides["out"])
+def factor_block(device: DeviceInfo, a: Operand, tau: Operand, r: Operand) -> Program:
+    """For flat batches, taller than wide. `a` becomes the reflectors, with their ones and zeros; `r`'s triangle, R."""
+    return Program(*_Blocked(device, a, tau).halves(range(a.shape[-1]), 0, r))
 
 
 class _Blocked:
@@ -109,9 +105,9 @@ class _Blocked:
         square = self._a.viewed(lambda x: x[:, block.start : block.stop, block.start : block.stop])
         update = [self._update(range(block.stop, columns), block)] if block.stop < columns else []
         restore = build_fill_out(self._device, square, r, "upper triangular", keeps_the_rest=True)
-        return Program(*self._halves(block, block.start, r), *update, restore, workspaces=[workspace])
+        return Program(*self.halves(block, block.start, r), *update, restore, workspaces=[workspace])
 
-    def _halves(self, columns: range, top: int, r: Operand) -> Iterator[Program]:
+    def halves(self, columns: range, top: int, r: Operand) -> Iterator[Program]:
         first, end, slab = columns.start, columns.stop, slab_of(self._a.dtype)
         if len(columns) <= slab:
             above, own = self._a.viewed(lambda x: x[:, top:first, first:end]), self._reflectors.block(columns)
@@ -120,9 +116,9 @@ class _Blocked:
             )
             return
         half = round_up(divide_up(len(columns), 2), slab)
-        yield from self._halves(columns[:half], top, r)
+        yield from self.halves(columns[:half], top, r)
         yield self._update(columns[half:], columns[:half])
-        yield from self._halves(columns[half:], top, r)
+        yield from self.halves(columns[half:], top, r)
 
     def _update(self, columns: range, factored: range) -> Program:
         rest = self._a.viewed(lambda x: x[:, factored.start :, columns.start : columns.stop])

@@ -4,6 +4,7 @@
 // at once: over a warp's lanes, its thread block's warps, and the group's thread blocks. Each warp scales the tail by
 // its own largest entry, so that no exchange need come before.
 #include "_kernels/deal.cuh"
+#include "_kernels/lanes.cuh"
 #include "_ops/geqrf/reflector.cuh"
 
 struct QrInRegisters {
@@ -32,22 +33,6 @@ struct SharedStorage {
   Line weights[kWarps];
   Group::Inbox inbox;
 };
-
-// Each round halves a lane's sums, and doubles the lanes that they are over. The last is in all of its column's lanes.
-template <int kCount, int kDistance = kWarp / 2> Real sum_over_lanes(const Vector<kCount>& own) {
-  if constexpr (kDistance == 0) {
-    return own.at[0];
-  } else {
-    constexpr int kHalf = kCount / 2;
-    const bool is_upper = lane() & kDistance;
-    Vector<(kCount + 1) / 2> sums;
-    UNROLLED for (int i = 0; i < (kCount + 1) / 2; ++i) {
-      const Real lower = own.at[i], upper = own.at[kHalf + i];
-      sums.at[i] = (is_upper ? upper : lower) + from_lane(lane() ^ kDistance, is_upper ? lower : upper);
-    }
-    return sum_over_lanes<(kCount + 1) / 2, kDistance / 2>(sums);
-  }
-}
 
 // A lane's column of the total of several `Sums`.
 struct Total {
@@ -150,7 +135,7 @@ class Factorisation : Deal {
     Sums *of_warps = shared.of_warps[step % 2], &own = of_warps[warp];
     if (row_of(0) == step)
       reinterpret_cast<Vector<kLive>&>(own.heads) = reinterpret_cast<const Vector<kLive>&>(rows[0]);
-    const Real product = sum_over_lanes(products);
+    const Real product = column_sums(products);
     if (lane() % (kWarp / kLive) == 0) own.products.at[lane() / (kWarp / kLive)] = product;
     if (lane() == 0) own.exponent = exponent;
     __syncthreads();

@@ -1,5 +1,6 @@
 // The QR factorisation of a matrix of up to 32 rows and columns, and its Q. A lane keeps a column, so only the making
 // of a reflector needs sums over lanes.
+#include "_kernels/lanes.cuh"
 #include "_kernels/lines.cuh"
 #include "_ops/geqrf/reflector.cuh"
 
@@ -13,11 +14,6 @@ struct Scratch {
   Real taus[kWidth];
   Square square;
 };
-
-template <class T, class Join> T over_lanes(T own, Join join) {
-  UNROLLED for (int distance = 1; distance < kWidth; distance *= 2) own = join(own, from_lane(lane() ^ distance, own));
-  return own;
-}
 
 inline void reflect(Line& column, const Line v, Real tau) {
   Real products[2] = {};
@@ -42,9 +38,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) qr_in_warp(const __grid_c
     if (own == step) scratch.column = column;
     __syncwarp();
     Real entry[] = {step < own && own < problem.a.rows ? scratch.column.at[own] : 0};  // now a lane has a row
-    const int exponent = over_lanes(scaling_exponent(entry[0]), [](int x, int y) { return max(x, y); });
+    const int exponent = largest_over_lanes(kWidth, scaling_exponent(entry[0]));
     const Real scaled = scaled_by(entry[0], -exponent);
-    const Real squares = over_lanes(scaled * scaled, [](Real x, Real y) { return x + y; });
+    const Real squares = sum_over_lanes(kWidth, scaled * scaled);
     const Reflector reflector(scratch.column.at[step], squares, exponent);
     reflector.normalise(entry);
     if (own < kLength) scratch.reflectors[step].at[own] = own > step ? entry[0] : own == step;

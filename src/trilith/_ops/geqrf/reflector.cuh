@@ -1,25 +1,6 @@
 // A Householder reflector I - tau v v^T, as LAPACK's larfg makes it. It takes a column (head, tail) to (beta, 0).
-#include "_kernels/real.cuh"
-
-// A tail is scaled by a power of two before it is multiplied, also a subnormal one.
-constexpr int kBias = kIs<float> ? 127 : 1023, kRaise = 64;
-constexpr int kLeastExponent = -kBias - kRaise;  // that of zero
-
-inline int scaling_exponent(Real x) {
-  return fabs(x) < 1 ? exponent_of(x * Real(0x1p64)) - kRaise : exponent_of(x);
-}
-
-// x * 2^exponent, where that power need not be in range.
-inline Real scaled_by(Real x, int exponent) {
-  return x * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
-}
-
-// For an exponent that is not positive.
-inline Real power_of_two_or_zero(int exponent) { return power_of_two(max(exponent, -kBias)); }
-
-inline int largest_in_warp(int exponent) {
-  return __reduce_max_sync(kAllLanes, unsigned(exponent - kLeastExponent)) + kLeastExponent;
-}
+// The tail is scaled by a power of two before it is multiplied, also a subnormal one.
+#include "_kernels/exponents.cuh"
 
 class Reflector {
  public:

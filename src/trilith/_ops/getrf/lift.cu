@@ -1,4 +1,5 @@
 // The powers of two by which lift.py scales rows. So many neighbouring lanes take a row, and then a matrix.
+#include "_kernels/lanes.cuh"
 #include "_kernels/view.cuh"
 
 struct RowScales {
@@ -11,9 +12,7 @@ struct RowScales {
     Real largest = 0;
 #pragma unroll 8
     for (int i = lane() & lanes - 1; i < count; i += lanes) largest = fmax(largest, magnitude(i));
-    for (int distance = 1; distance < lanes; distance *= 2)
-      largest = fmax(largest, from_lane(lane() ^ distance, largest));
-    return largest;
+    return over_lanes(lanes, largest, [](Real x, Real y) { return fmax(x, y); });
   }
 };
 

@@ -1,0 +1,233 @@
+// Bulge chasing, from a block tridiagonal matrix to a tridiagonal one; or with SINGULAR, from lower block bidiagonal to
+// lower bidiagonal. Each sweep clears a column with one reflector, and chases the bulge down the band.
+//
+// The band never leaves the registers. A warp keeps one position: a diagonal block and the block to its left, a row to a
+// lane. Both slide down the diagonal by one entry a sweep. Entries move one register to the left, and the lane whose
+// row leaves takes the row that enters. So only reflectors pass to the next warp, and single rows to the one before.
+#include "_kernels/lanes.cuh"
+#include "_kernels/packet.cuh"
+#include "_ops/band/layout.cuh"
+#include "_ops/geqrf/reflector.cuh"
+
+constexpr bool kSingular = SINGULAR;
+constexpr int kLast = kBand - 1;
+
+// A number for another warp, in shared or global memory.
+struct Letter {
+  static constexpr int kParts = sizeof(Real) / sizeof(unsigned);
+  Packet packets[kParts];
+
+  void post(Real value, int sweep) {
+    const auto& parts = reinterpret_cast<const Run<unsigned, kParts>&>(value);
+    UNROLLED for (int i = 0; i < kParts; ++i) store_relaxed(packets + i, packet_of(parts.at[i], sweep + 1));
+  }
+
+  Real await(int sweep) const {
+    Run<unsigned, kParts> parts;
+    for (bool is_stale = true; is_stale;) {
+      is_stale = false;
+      UNROLLED for (int i = 0; i < kParts; ++i) {
+        const Packet packet = load_relaxed(packets + i);
+        parts.at[i] = packet, is_stale |= round_of(packet) != sweep + 1;
+      }
+    }
+    return reinterpret_cast<const Real&>(parts);
+  }
+};
+
+// Between a position and the next. Each letter is answered before it is written again; a row only a sweep later.
+struct Mailbox {
+  Letter reflector[kBand], rows[2][kBand], corner, padding;
+};
+
+struct Chase {
+  // `blocks` thread blocks share a matrix. `triangles` has the blocks that were factored, by side, matrix and position.
+  FIELDS_OF(Chase, a, triangles, d, e, reflectors, mailboxes, batch, blocks);
+};
+
+struct Scratch {
+  Line incoming, own, weights, entering, leaving[2];
+  Mailbox below;
+};
+
+inline Real dot(const Line& x, const Line& y) {
+  Real sums[4] = {};
+  UNROLLED for (int k = 0; k < kBand; ++k) sums[k % 4] = fma(x.at[k], y.at[k], sums[k % 4]);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+// A lane's share of a reflector.
+struct Spread {
+  Real entry, tau, beta;
+};
+
+class Position {
+ public:
+  Position(const Chase& chase, Index matrix, int position, Scratch& scratch, Mailbox* above, Mailbox* below)
+      : chase(chase), matrix(matrix), position(position), scratch(scratch), above(above), below(below) {}
+
+  void run() {
+    load();
+#pragma unroll 1
+    for (sweep = 0; sweep < sweeps; ++sweep) {
+      row = (lane() - sweep) & kLast;
+      const Spread reflector = clear_column();
+      if (!kSingular) pass_on(reflector);
+      keep(0, reflector);
+      scratch.own.at[row] = reflector.entry;
+      reflect_rows_and_slide(off, reflector, scratch.leaving[0]);
+      take_entering_row();
+      const Real corner = kSingular ? clear_row(reflector.tau) : reflect_both_sides(reflector);
+      if (position) above->rows[sweep % 2][lane()].post(lane() < kLast ? scratch.leaving[0].at[lane()] : corner, sweep);
+      if (position == 0 && lane() == 0) {
+        chase.d[matrix * sweeps + sweep] = corner;
+        if (sweep) chase.e[matrix * sweeps + sweep - 1] = reflector.beta;
+      }
+      __syncwarp();
+    }
+  }
+
+ private:
+  const Chase& chase;
+  const Index matrix;
+  const int position, sweeps = chase.reflectors.sweeps(position);
+  Scratch& scratch;
+  Mailbox *const above, *const below;
+  int sweep, row;  // this lane's, within the blocks
+  Line off, on;    // the diagonal. With SINGULAR `on` is transposed, which makes its step the same as the other's
+
+  // The next position has run out of rows kBand sweeps before this one.
+  bool has_below(int sweep) const { return sweep < sweeps - kBand; }
+
+  static Line own_row(const View& block) {
+    const Range counted = block.columns_in(lane());
+    Line line;
+    UNROLLED for (int k = 0; k < kBand; ++k) line.at[k] = counted.has(k) ? *block.address(lane(), k) : 0;
+    return line;
+  }
+
+  void load() {
+    const int positions = chase.reflectors.positions, top = position * kBand;
+    const bool is_factored = position < positions - 1;
+    const auto triangle = [&](int side) {
+      return chase.triangles.view((side * chase.batch + matrix) * positions + position);
+    };
+    const View a = chase.a.view(matrix), diagonal = a.from(top, top);
+    off = position ? own_row(is_factored ? triangle(0) : a.from(top, top - kBand)) : Line{};
+    on = own_row(kSingular && is_factored ? triangle(1) : diagonal.transposed());
+    if constexpr (!kSingular) {
+      const Line lower = own_row(diagonal);
+      UNROLLED for (int k = 0; k < kBand; ++k) on.at[k] = k < lane() ? lower.at[k] : on.at[k];
+    }
+  }
+
+  // For a column of which each lane has an entry.
+  Spread reflector_for(Real entry) const {
+    Real tail[] = {row ? entry : 0};
+    const int exponent = largest_in_warp(scaling_exponent(tail[0]));
+    const Real scaled = scaled_by(tail[0], -exponent);
+    const Reflector reflector(from_lane(sweep & kLast, entry), sum_over_lanes(kWarp, scaled * scaled), exponent);
+    reflector.normalise(tail);
+    return {row ? tail[0] : 1, reflector.tau, reflector.beta};
+  }
+
+  static void reflect_columns(Line& block, const Line v, Real tau) {
+    const Real weight = tau * dot(block, v);
+    UNROLLED for (int k = 0; k < kBand; ++k) block.at[k] = fma(-weight, v.at[k], block.at[k]);
+  }
+
+  // The first column has been cleared, and the first row leaves. Beyond the bulge, the row that enters is zero.
+  void reflect_rows_and_slide(Line& block, const Spread& reflector, Line& leaving) {
+    Line products;
+    UNROLLED for (int k = 0; k < kBand; ++k) products.at[k] = reflector.entry * block.at[k];
+    scratch.weights.at[lane()] = reflector.tau * column_sums(products);
+    __syncwarp();
+    const Line weights = scratch.weights;
+    UNROLLED for (int k = 1; k < kBand; ++k) block.at[k - 1] = fma(-reflector.entry, weights.at[k], block.at[k]);
+    if (row == 0) leaving = block, block = {};
+    __syncwarp();
+  }
+
+  // The first position has only the sweep's own column, which has just left its diagonal block.
+  Spread clear_column() {
+    if (sweep) {
+      const Real corner = has_below(sweep - 1) ? below->corner.await(sweep - 1) : 0;
+      if (row == kLast) off.at[kLast] = corner;
+    }
+    if (position) {
+      const Real entry = above->reflector[lane()].await(sweep);
+      scratch.incoming.at[lane()] = lane() ? entry : 1;
+      __syncwarp();
+      reflect_columns(off, scratch.incoming, from_lane(0, entry));
+    } else {
+      off.at[0] = off.at[kLast];
+    }
+    const Spread reflector = reflector_for(off.at[0]);
+    if (position && lane() == 0) above->corner.post(reflector.beta, sweep);
+    return reflector;
+  }
+
+  Real packed(const Spread& reflector) const { return row ? reflector.entry : reflector.tau; }
+
+  void pass_on(const Spread& reflector) const {
+    if (has_below(sweep)) below->reflector[row].post(packed(reflector), sweep);
+  }
+
+  void keep(int side, const Spread& reflector) const {
+    if (chase.reflectors.lines) chase.reflectors.of(side * chase.batch + matrix, position)[sweep].at[row] = packed(reflector);
+  }
+
+  void take_entering_row() {
+    if (sweep == 0) return;
+    on.at[kLast] = has_below(sweep - 1) ? below->rows[(sweep - 1) % 2][row].await(sweep - 1) : 0;
+    if constexpr (!kSingular) {
+      scratch.entering.at[row] = on.at[kLast];
+      __syncwarp();
+      if (row == kLast) on = scratch.entering;
+    }
+  }
+
+  // This and the next slide the diagonal block, and return the entry that leaves it.
+  Real reflect_both_sides(const Spread& reflector) {
+    const Line v = scratch.own;
+    const Real product = reflector.tau * dot(on, v), entry = reflector.entry;
+    const Real weight = fma(-reflector.tau / 2 * sum_over_lanes(kWarp, entry * product), entry, product);
+    scratch.weights.at[row] = weight;
+    __syncwarp();
+    const Line weights = scratch.weights;
+    // Both products are rounded, which keeps the block exactly symmetric.
+    const auto updated = [&](int k) {
+      return on.at[k] - (fma(entry, weights.at[k], Real(0)) + fma(weight, v.at[k], Real(0)));
+    };
+    off.at[kLast] = updated(0);
+    UNROLLED for (int k = 1; k < kBand; ++k) on.at[k - 1] = updated(k);
+    return from_lane(sweep & kLast, off.at[kLast]);
+  }
+
+  Real clear_row(Real tau) {
+    reflect_columns(on, scratch.own, tau);
+    const Spread reflector = reflector_for(on.at[0]);
+    pass_on(reflector), keep(1, reflector);
+    reflect_rows_and_slide(on, reflector, scratch.leaving[1]);
+    off.at[kLast] = scratch.leaving[1].at[(row - 1) & kLast];
+    return reflector.beta;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(WARPS * kWarp) chase_bulges(const __grid_constant__ Chase chase) {
+  Scratch* scratches = &shared_memory<Scratch>();
+  static_assert(sizeof(Scratch) == SCRATCH_BYTES);
+  const int warp = warp_in_block(), warps = blockDim.x / kWarp, blocks = chase.blocks, rank = blockIdx.x % blocks;
+  const int position = rank * warps + warp;
+  pdl_wait();
+#pragma unroll 1
+  for (Index matrix = blockIdx.x / blocks; matrix < chase.batch; matrix += gridDim.x / blocks) {
+    Mailbox &near = scratches[warp].below, *far = chase.mailboxes + matrix * blocks + rank;
+    for (int i = lane(); i < sizeof near / sizeof(Letter); i += kWarp) reinterpret_cast<Letter*>(&near)[i] = {};
+    __syncthreads();
+    if (position < chase.reflectors.positions)
+      Position(chase, matrix, position, scratches[warp], warp ? &scratches[warp - 1].below : far - 1,
+               warp < warps - 1 ? &near : far).run();
+    __syncthreads();
+  }
+}

@@ -1,0 +1,1 @@
+"""Eigenvalues and singular values of small matrices, by two-sided Jacobi rotations."""

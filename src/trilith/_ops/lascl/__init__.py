@@ -1,0 +1,1 @@
+"""Scaling of whole matrices into the middle of their type's range."""

@@ -1,0 +1,1 @@
+"""Divide and conquer, for tridiagonal and bidiagonal matrices: LAPACK's stedc and bdsdc."""
