@@ -22,9 +22,10 @@ struct Letter {
     UNROLLED for (int i = 0; i < kParts; ++i) store_relaxed(packets + i, packet_of(parts.at[i], sweep + 1));
   }
 
+  // By a whole warp.
   Real await(int sweep) const {
     Run<unsigned, kParts> parts;
-    for (bool is_stale = true; is_stale;) {
+    for (bool is_stale = true; is_stale; is_stale = any_lane(is_stale)) {
       is_stale = false;
       UNROLLED for (int i = 0; i < kParts; ++i) {
         const Packet packet = load_relaxed(packets + i);

@@ -48,9 +48,11 @@ struct Merge {
   Root* roots;
   Term* terms;
 
-  // The row of z, in a bidiagonal matrix's merge. Of the poles at zero it counts as the last.
+  // The row of z, in a bidiagonal matrix's merge.
   int joint() const { return kSingular && count > half ? half - 1 : -1; }
-  bool is_later(int place) const { return own != joint() && (place > own || place == joint()); }
+
+  // The second half counts first, so that of the poles at zero the joint's is the last.
+  bool is_later(int place) const { return unsigned(place - half) > unsigned(own - half); }
 
   void pose(const Node& node) const {
     const Real coupling = this->coupling(), z = coupling * (own < half ? node.last : node.first);
@@ -68,7 +70,8 @@ struct Merge {
       const Pole pole = poles[place];
       if (pole.at > at) upper = fmin(upper, pole.at);
       sums[0] += fabs(pole.weight);
-      if (pole.at == at) sums[1] += fabs(pole.weight), sums[2] += is_later(place) ? fabs(pole.weight) : 0;
+      if (pole.at == at) sums[1] += fabs(pole.weight);
+      if (pole.at == at & is_later(place)) sums[2] += fabs(pole.weight);
     });
     node.value = at, node.equal_weights = weights.at[1], node.later_weights = weights.at[2];
     if (node.later_weights > 0) return;
@@ -111,8 +114,11 @@ class Column {
   // The node's first and last entries become the merged vector's.
   Column(const Merge& merge, Node& node) : merge(merge), root(merge.roots[merge.own]) {
     const Real z = merge.terms[merge.own].z;
-    of_later = z != 0 && root.rise == 0 ? -z / node.later_weights : 0;
-    per_value = kSingular && root.rise != 0 ? 1 / root.point.value() : 0;
+    const bool is_deflated = root.rise == 0;
+    of_later = z != 0 && is_deflated ? -z / node.later_weights : 0, unit_place = is_deflated ? merge.own : -1;
+    per_value = kSingular && !is_deflated ? 1 / root.point.value() : 0, left_share = is_deflated && root.pole != 0;
+    left_place = is_deflated ? merge.own : merge.joint();
+    at_left_place = is_deflated ? 1 : -root.point.offset * per_value;
     const auto sums = sums_over<4>(merge.count, [&](int place, Real* sum) {
       const Term term = merge.terms[place];
       const Real entry = at(0, place, term), left = kSingular ? at(1, place, term) : 0;
@@ -127,14 +133,16 @@ class Column {
  private:
   const Merge& merge;
   const Root root;
-  Real of_later, per_value, scales[2];
+  int unit_place, left_place;
+  Real of_later, per_value, left_share, at_left_place, scales[2];
 
-  // Among equal poles, a deflated vector is orthogonal to the z of its own place and the later ones.
+  // Among equal poles, a deflated vector is orthogonal to the z of its own place and the later ones. A left
+  // vector follows from the right one, but for one entry. At a value of zero, that is all of it.
   Real at(int side, int place, const Term& term) const {
-    const Real offset = root.point.offset;
-    const Real entry = term.z * (offset * estimate_reciprocal(root.point.from_pole(term.pole)));
-    const Real secular = side == 0 ? entry : place == merge.joint() ? -offset * per_value : term.pole * per_value * entry;
-    const bool is_mixed = term.pole == root.pole && merge.is_later(place) && (side == 0 || root.pole != 0);
-    return root.rise != 0 ? secular : place == merge.own ? 1 : is_mixed ? of_later * term.z : 0;
+    const Real offset = root.point.offset, nearness = offset * estimate_reciprocal(root.point.from_pole(term.pole));
+    const Real factor = root.rise != 0 ? nearness : term.pole == root.pole & merge.is_later(place) ? of_later : 0;
+    const Real right = place == unit_place ? 1 : term.z * factor;
+    if (side == 0) return right;
+    return place == left_place ? at_left_place : fma(term.pole, per_value, left_share) * right;
   }
 };
