@@ -37,6 +37,17 @@ def us_economy() -> Tensor:
     return _standardised(torch.tensor(macrodata.load().data.drop(columns=["year", "quarter"]).to_numpy()))
 
 
+def handwritten_digits() -> tuple[Tensor, Tensor]:
+    """1797 images of 64 pixels in [0, 1], and their labels.
+
+    They are from UCI's optical digits (Alpaydin and Kaynak), as scikit-learn ships them.
+    """
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    return torch.tensor(digits.data) / 16, torch.tensor(digits.target)
+
+
 def _standardised(columns: Tensor) -> Tensor:
     return (columns - columns.mean(0)) / columns.std(0)
 

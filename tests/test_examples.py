@@ -78,6 +78,16 @@ def test_regression(errors_printed_by):
     assert ours <= min(5 * stock + 1e-6, normal_equations / 10)
 
 
+def test_pca(errors_printed_by):
+    stock, ours = errors_printed_by("pca.py")
+    assert (ours <= np.minimum(5 * stock + 1e-6, 1e-4)).all()
+
+
+def test_shampoo(errors_printed_by):
+    stock, ours = errors_printed_by("shampoo.py")
+    assert ours <= min(5 * stock + 1e-6, 1e-3)
+
+
 def test_robot_policy(monkeypatch, capsys, tmp_path):
     folder = checkpoints.LerobotPipeline().save(tmp_path, num_inference_steps=2)
     monkeypatch.setattr(sys, "argv", ["robot_policy.py", str(folder)])

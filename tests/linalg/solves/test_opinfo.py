@@ -38,13 +38,16 @@ def test_results_and_gradients_on_pytorch_s_samples(quick_device, dtype, name):
     for sample in samples:
         arguments = sample.input, *sample.args
         wanting = [x for x in arguments if isinstance(x, torch.Tensor) and x.requires_grad]
+        if name.endswith("hermitian"):  # the samples are not, and PyTorch's gradient reads both triangles
+            arguments = (sample.input + sample.input.mT,)
         result, expected = ours(*arguments, **sample.kwargs), entry.op(*arguments, **sample.kwargs)
         if name in ("linalg.eigh", "linalg.svd"):  # the samples say how to leave out what is not unique
             result, expected = sample.output_process_fn_grad(result), sample.output_process_fn_grad(expected)
         result, expected = differentiable_parts(result), differentiable_parts(expected)
         weights = torch.randn_like(expected)
         gradients, theirs = (
-            list(torch.autograd.grad(x, wanting, weights, materialize_grads=True)) for x in (result, expected)
+            list(torch.autograd.grad(x, wanting, weights, retain_graph=True, materialize_grads=True))
+            for x in (result, expected)
         )
         if name.startswith("cholesky_"):  # PyTorch gives the factor's unread triangle a gradient
             theirs[-1] = theirs[-1].triu() if sample.kwargs.get("upper") else theirs[-1].tril()
