@@ -50,7 +50,7 @@ def _check(name: str, error: type[TrilithError]) -> Operation:
         if orders.any():
             first = orders.nonzero()[0][0]
             which = f"(Batch element {first}): " if info.ndim else ""
-            line = problem.splitlines()[: orders[first]][-1]
+            line = problem.splitlines()[: max(orders[first], 1)][-1]
             raise error(f"trilith.{function}: {which}{line.format(orders[first])}")
 
     schema = "(Tensor info, str function, str ex_form, str problem) -> ()"
