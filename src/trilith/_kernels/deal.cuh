@@ -23,11 +23,6 @@ struct Deal {
   int row_of(int r) const { return top + row_in_block(r); }
 };
 
-// For the parts of shared memory whose size only the launch knows.
-template <class T, class Storage> T* at_offset(Storage& shared, int offset) {
-  return reinterpret_cast<T*>(reinterpret_cast<char*>(&shared) + offset);
-}
-
 // Calls `factor(matrix)` for each of a group's.
 template <class Group, class Factor> void for_each_matrix(Group& group, Index batch, Factor factor) {
   pdl_wait();

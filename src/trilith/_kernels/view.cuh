@@ -1,6 +1,11 @@
 // The caller's matrices as kernels see them: with strides of either sign, and a band of entries that count.
 #include "_kernels/real.cuh"
 
+// For the parts of shared memory whose size only the launch knows.
+template <class T, class Storage> T* at_offset(Storage& shared, int offset) {
+  return reinterpret_cast<T*>(reinterpret_cast<char*>(&shared) + offset);
+}
+
 struct Range {
   int first, end;
 

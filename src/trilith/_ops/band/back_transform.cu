@@ -1,11 +1,9 @@
 // Multiplies row-major vectors, in place, by the product of the chase's reflectors.
 //
 // All of one position's reflectors may come before the next position's. From the last sweep to the first, their rows
-// slide up by one. So a thread keeps those rows of its columns in registers, and loads and stores one for each reflector.
+// slide up by one. So a thread keeps those rows of its column in registers, and loads and stores one for each reflector.
 // A thread block's warps share its columns and take the positions in turn, each close behind the one before.
 #include "_ops/band/layout.cuh"
-
-constexpr int kColumns = COLUMNS, kWarps = WARPS;  // of a thread; at most
 
 struct BackTransform {
   FIELDS_OF(BackTransform, vectors, reflectors, strips);
@@ -14,7 +12,7 @@ struct BackTransform {
 // kBand sweeps, and the rows that enter for them.
 struct Stage {
   Line reflectors[kBand];
-  Real rows[kBand][kColumns][kWarp];
+  Real rows[kBand][kWarp];
 };
 
 struct alignas(16) SharedStorage {
@@ -34,53 +32,47 @@ class Pass {
     const Real* entry = strip.data + top * strip.row_stride + lane();
 #pragma unroll 8
     for (int row = 0; row < count; ++row, entry += strip.row_stride)
-      UNROLLED for (int c = 0; c < kColumns; ++c) cp_async_or_zero(&stage.rows[row][c][lane()], entry + c * kWarp, has(c));
+      cp_async_or_zero(&stage.rows[row][lane()], entry, exists);
     cp_async_wait_all(), __syncwarp();
 
     Real* leaving = strip.data + (top + count + kKept - 1) * strip.row_stride + lane();
-#pragma unroll 2
+    const int whole = exists ? strip.rows - top - kKept : 0;  // the reflectors that end within the matrix
+#pragma unroll 4
     for (int row = count - 1; row >= 0; --row, leaving -= strip.row_stride) {
-      const Line v = stage.reflectors[row];
-      UNROLLED for (int c = 0; c < kColumns; ++c) {
-        const Real left = reflect(kept[c], stage.rows[row][c][lane()], v);
-        if (has(c) && top + row + kKept < strip.rows) leaving[c * kWarp] = left;
-      }
+      const Real left = reflect(stage.rows[row][lane()], stage.reflectors[row]);
+      if (row < whole) *leaving = left;
     }
   }
 
   void finish(int top) const {
-    UNROLLED for (int c = 0; c < kColumns; ++c)
-      UNROLLED for (int k = 0; k < kKept; ++k)
-        if (has(c) && top + k < strip.rows) strip.data[(top + k) * strip.row_stride + c * kWarp + lane()] = kept[c][k];
+    Real* entry = strip.data + top * strip.row_stride + lane();
+    UNROLLED for (int k = 0; k < kKept; ++k, entry += strip.row_stride)
+      if (exists && top + k < strip.rows) *entry = kept[k];
   }
 
  private:
-  static constexpr int kKept = kBand - 1, kSums = 4 / kColumns;
+  static constexpr int kKept = kBand - 1;
   const View& strip;
   Stage& stage;
-  Real kept[kColumns][kKept] = {};
-
-  bool has(int c) const { return c * kWarp + lane() < strip.columns; }
+  const bool exists = lane() < strip.columns;
+  Real kept[kKept] = {};
 
   // Returns the last row's entry, which no later reflector of this position touches.
-  static Real reflect(Real (&rows)[kKept], Real entering, const Line& v) {
-    Real sums[kSums] = {entering};
-    UNROLLED for (int k = 1; k < kBand; ++k) sums[k % kSums] = fma(v.at[k], rows[k - 1], sums[k % kSums]);
-    UNROLLED for (int half = kSums / 2; half; half /= 2)
-      UNROLLED for (int i = 0; i < half; ++i) sums[i] += sums[half + i];
-    const Real weight = v.at[0] * sums[0], left = fma(-weight, v.at[kKept], rows[kKept - 1]);
-    UNROLLED for (int k = kKept - 1; k > 0; --k) rows[k] = fma(-weight, v.at[k], rows[k - 1]);
-    rows[0] = entering - weight;
+  Real reflect(Real entering, const Line v) {
+    Real sums[2] = {};
+    UNROLLED for (int k = kKept; k > 0; --k) sums[k % 2] = fma(v.at[k], kept[k - 1], sums[k % 2]);
+    const Real weight = v.at[0] * (sums[0] + sums[1] + entering), left = fma(-weight, v.at[kKept], kept[kKept - 1]);
+    UNROLLED for (int k = kKept - 1; k > 0; --k) kept[k] = fma(-weight, v.at[k], kept[k - 1]);
+    kept[0] = entering - weight;
     return left;
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kWarps * kWarp)
-back_transform(const __grid_constant__ BackTransform problem) {
+extern "C" __global__ void __launch_bounds__(WARPS * kWarp) back_transform(const __grid_constant__ BackTransform problem) {
   SharedStorage& shared = shared_memory<SharedStorage>();
   const unsigned strips = problem.strips, matrix = blockIdx.x / strips;
   const int warp = warp_in_block(), warps = blockDim.x / kWarp, positions = problem.reflectors.positions;
-  const View strip = problem.vectors.view(matrix).from(0, blockIdx.x % strips * kColumns * kWarp);
+  const View strip = problem.vectors.view(matrix).from(0, blockIdx.x % strips * kWarp);
   if (warp == 0) shared.progress[lane()] = 0;
   __syncthreads();
   pdl_wait();

@@ -57,9 +57,16 @@ inline Real dot(const Line& x, const Line& y) {
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-// A lane's share of a reflector.
+// A lane's share of a reflector. The identity's first entry is 0, and any other's is 1.
 struct Spread {
   Real entry, tau, beta;
+  bool is_first;
+
+  // From the entries as they were rounded. Each row meets n / 2 reflectors, so each must be as orthogonal as it can be.
+  void find_tau(int first_lane) {
+    const Real squares = sum_over_lanes(kWarp, is_first ? 0 : entry * entry), half = estimate_reciprocal(1 + squares);
+    tau = 2 * from_lane(first_lane, entry) * fma(fma(-squares, half, 1 - half), half, half);
+  }
 };
 
 class Position {
@@ -72,9 +79,8 @@ class Position {
 #pragma unroll 1
     for (sweep = 0; sweep < sweeps; ++sweep) {
       row = (lane() - sweep) & kLast;
-      const Spread reflector = clear_column();
-      if (!kSingular) pass_on(reflector);
-      keep(0, reflector);
+      Spread reflector = clear_column();
+      finish(reflector, 0);
       scratch.own.at[row] = reflector.entry;
       reflect_rows_and_slide(off, reflector, scratch.leaving[0]);
       take_entering_row();
@@ -129,7 +135,7 @@ class Position {
     const Real scaled = scaled_by(tail[0], -exponent);
     const Reflector reflector(from_lane(sweep & kLast, entry), sum_over_lanes(kWarp, scaled * scaled), exponent);
     reflector.normalise(tail);
-    return {row ? tail[0] : 1, reflector.tau, reflector.beta};
+    return {row ? tail[0] : reflector.tau != 0, 0, reflector.beta, row == 0};
   }
 
   static void reflect_columns(Line& block, const Line v, Real tau) {
@@ -156,10 +162,11 @@ class Position {
       if (row == kLast) off.at[kLast] = corner;
     }
     if (position) {
-      const Real entry = above->reflector[lane()].await(sweep);
-      scratch.incoming.at[lane()] = lane() ? entry : 1;
+      Spread incoming{above->reflector[lane()].await(sweep), 0, 0, lane() == 0};
+      scratch.incoming.at[lane()] = incoming.entry;
       __syncwarp();
-      reflect_columns(off, scratch.incoming, from_lane(0, entry));
+      incoming.find_tau(0);
+      reflect_columns(off, scratch.incoming, incoming.tau);
     } else {
       off.at[0] = off.at[kLast];
     }
@@ -168,14 +175,12 @@ class Position {
     return reflector;
   }
 
-  Real packed(const Spread& reflector) const { return row ? reflector.entry : reflector.tau; }
-
-  void pass_on(const Spread& reflector) const {
-    if (has_below(sweep)) below->reflector[row].post(packed(reflector), sweep);
-  }
-
-  void keep(int side, const Spread& reflector) const {
-    if (chase.reflectors.lines) chase.reflectors.of(side * chase.batch + matrix, position)[sweep].at[row] = packed(reflector);
+  // The next position awaits a sweep's last reflector, and finds its tau for itself.
+  void finish(Spread& reflector, int side) const {
+    if (side == kSingular && has_below(sweep)) below->reflector[row].post(reflector.entry, sweep);
+    reflector.find_tau(sweep & kLast);
+    if (!chase.reflectors.lines) return;
+    chase.reflectors.of(side * chase.batch + matrix, position)[sweep].at[row] = row ? reflector.entry : reflector.tau;
   }
 
   void take_entering_row() {
@@ -207,8 +212,8 @@ class Position {
 
   Real clear_row(Real tau) {
     reflect_columns(on, scratch.own, tau);
-    const Spread reflector = reflector_for(on.at[0]);
-    pass_on(reflector), keep(1, reflector);
+    Spread reflector = reflector_for(on.at[0]);
+    finish(reflector, 1);
     reflect_rows_and_slide(on, reflector, scratch.leaving[1]);
     off.at[kLast] = scratch.leaving[1].at[(row - 1) & kLast];
     return reflector.beta;

@@ -83,19 +83,15 @@ def chase(
 
 
 def back_transform(device: DeviceInfo, vectors: Operand, reflectors: ChasedReflectors) -> Program:
-    """For a flat batch with contiguous rows. A thread takes two columns where that leaves no SM idle."""
-    (batch, n, _), size = vectors.shape, vectors.dtype.itemsize
-    columns = 2 if size == 4 and batch * n >= 4 * WARP * device.sm_count else 1
-    strips, stage_bytes = divide_up(n, columns * WARP), BAND * (BAND + columns * WARP) * size
-    most = _REGISTER_BYTES // size
-    wanted = min(divide_up(most * device.sm_count, batch * strips), divide_up(reflectors.positions, 2))
-    warps = min(max(wanted, _least_warps(reflectors.positions)), most, (device.shared_memory - 4 * WARP) // stage_bytes)
+    """For a flat batch with contiguous rows."""
+    (batch, n, _), size, positions = vectors.shape, vectors.dtype.itemsize, reflectors.positions
+    strips, stage_bytes, most = divide_up(n, WARP), BAND * (BAND + WARP) * size, _REGISTER_BYTES // size
+    # A warp keeps two blocks behind the one before. Even on a full GPU some are of use: each finds its rows in the cache.
+    to_fill = min(divide_up(most * device.sm_count, batch * strips), divide_up(positions, 2))
+    warps = min(
+        max(to_fill, min(_SHARED_WARPS, positions // 8)), most, (device.shared_memory - 4 * WARP) // stage_bytes
+    )
     path = "_ops/band/back_transform.cu"
-    kernel = kernel_of(path, "back_transform", BackTransform, vectors.dtype, device, COLUMNS=columns, WARPS=most)
+    kernel = kernel_of(path, "back_transform", BackTransform, vectors.dtype, device, WARPS=most)
     launch = Launch(kernel, batch * strips, warps * WARP, 4 * WARP + warps * stage_bytes)
     return Program(launch.given(BackTransform(Views.of_flat(vectors), reflectors, strips)))
-
-
-def _least_warps(positions: int) -> int:
-    """A warp finds in the cache what the one before it wrote."""
-    return min(4, positions // 8)

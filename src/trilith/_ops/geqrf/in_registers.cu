@@ -2,13 +2,14 @@
 //
 // A step needs the products of its column's tail with itself and with each column to its right. They are all summed
 // at once: over a warp's lanes, its thread block's warps, and the group's thread blocks. Each warp scales the tail by
-// its own largest entry, so that no exchange need come before.
+// its own largest entry, so that no exchange need come before. The headroom keeps the tail's norm under 1, so that a
+// product overflows only if a column's norm does.
 #include "_kernels/deal.cuh"
 #include "_kernels/lanes.cuh"
 #include "_ops/geqrf/reflector.cuh"
 
 struct QrInRegisters {
-  FIELDS_OF(QrInRegisters, a, v, r, above, tau, tau_stride, batch, parts, groups, tile_offset);
+  FIELDS_OF(QrInRegisters, a, v, r, above, tau, tau_stride, batch, parts, groups, tile_offset, headroom);
 
   // Each matrix of `a` and `r` may be so many parts, one below another, which count as members of the batch.
   View part_of(const Views& views, Index matrix) const {
@@ -126,7 +127,7 @@ class Factorisation : Deal {
   template <int kLive> Total summed(const Real (&tail)[kDepth]) {
     Real largest = 0;
     UNROLLED for (const Real entry : tail) largest = fmax(largest, fabs(entry));
-    const int exponent = largest_in_warp(scaling_exponent(largest));
+    const int exponent = largest_in_warp(scaling_exponent(largest)) + panel.headroom;
     Vector<kLive> products{};
     UNROLLED for (int r = 0; r < kDepth; ++r) {
       const Real scaled = scaled_by(tail[r], -exponent);

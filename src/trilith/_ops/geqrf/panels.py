@@ -43,6 +43,7 @@ class QrInRegisters(NamedTuple):
     parts: int = 1
     groups: BlockGroups = BlockGroups(1)
     tile_offset: int = 0
+    headroom: int = 0
 
 
 def in_warp(device: DeviceInfo, problem: SmallQr) -> Program:
@@ -56,6 +57,7 @@ def in_warp(device: DeviceInfo, problem: SmallQr) -> Program:
 def in_registers(device: DeviceInfo, panel: QrInRegisters) -> Program | None:
     """None if it is too tall."""
     dtype, zeroed = panel.a.data.dtype, Workspace(is_zeroed=True)
+    panel = panel._replace(headroom=(panel.a.rows - 1).bit_length() // 2 + 2)
     for deal in deals(panel.batch, panel.a.rows, _SUMS_BYTES, device):
         tile_offset = deal.most_warps * (3 * _SUMS_BYTES + SLAB_BYTES) + deal.group.inbox_bytes
         shared_bytes = tile_offset + (deal.rows | 1) * panel.a.columns * dtype.itemsize

@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) laswp_staged(const __gr
   const RowSwaps& swaps = arguments.swaps;
   Origin* origins = &shared_memory<Origin>();
   const View source = swaps.part_of(swaps.source), x = swaps.part_of(swaps.x);
-  const Tile tile(reinterpret_cast<char*>(origins) + arguments.tile_offset, x.rows);
+  const Tile tile(at_offset<Real>(*origins, arguments.tile_offset), x.rows);
   pdl_wait();
   pdl_launch_dependents();
 

@@ -31,54 +31,71 @@ constexpr int next_place(int place) {
   return place == 1 ? 2 : place % 2 ? place - 2 : place == kLength - 2 ? place + 1 : place + 2;
 }
 
-struct Block {
-  int top, left;
-  Real entries[2][2];
+// A lane's 2x2 block. Its addresses are kept, two to a register: the compiler would work them out again in each round.
+class Block {
+ public:
+  Block() = default;
 
-  static Block numbered(int number, Scratch& scratch) {
-    const int first = number % kPairs, second = (first + 1 + number / kPairs) % kPairs;
-    return kSingular ? of(first, second, scratch) : of(min(first, second), max(first, second), scratch);
-  }
-
-  static Block of(int row_pair, int column_pair, Scratch& scratch) {
-    Block block{2 * row_pair, 2 * column_pair};
+  Block(int row_pair, int column_pair, Scratch& scratch) {
+    const int top = 2 * row_pair, left = 2 * column_pair;
+    const void* addresses[2 * kWords] = {&scratch.square[top][left], &scratch.rotations[0].at[row_pair],
+                                         &scratch.rotations[kSingular].at[column_pair], &scratch};
     UNROLLED for (int i = 0; i < 4; ++i)
-      block.entries[i / 2][i % 2] = scratch.square[block.top + i / 2][block.left + i % 2];
-    return block;
+      addresses[kNext + i] = &scratch.at(next_place(top + i / 2), next_place(left + i % 2));
+    const auto offset = [&](int i) { return unsigned(static_cast<const char*>(addresses[i]) - &shared_memory<char>()); };
+    UNROLLED for (int i = 0; i < kWords; ++i) offsets[i] = from_lane(lane(), offset(2 * i) | offset(2 * i + 1) << 16);
   }
 
-  void rotate(const Scratch& scratch) {
-    const Rotation of_rows = scratch.rotations[0].at[top / 2], of_columns = scratch.rotations[kSingular].at[left / 2];
+  static Block off_diagonal(int number, Scratch& scratch) {
+    const int first = number % kPairs, second = (first + 1 + number / kPairs) % kPairs;
+    return kSingular ? Block(first, second, scratch) : Block(min(first, second), max(first, second), scratch);
+  }
+
+  void load() {
+    UNROLLED for (int i = 0; i < 4; ++i) entries[i / 2][i % 2] = (&at<Real>(kCorner))[i / 2 * (kWidth + 1) + i % 2];
+  }
+
+  void rotate() {
+    const Rotation of_rows = at<Rotation>(kOfRows), of_columns = at<Rotation>(kOfColumns);
     UNROLLED for (int i = 0; i < 2; ++i) of_rows.apply(entries[0][i], entries[1][i]);
     UNROLLED for (int i = 0; i < 2; ++i) of_columns.apply(entries[i][0], entries[i][1]);
   }
 
   // On the diagonal. One that needs no rotation stays bit for bit, however long its warp's other matrices take.
-  void diagonalise(Scratch& scratch) {
+  void diagonalise() {
     Real &a = entries[0][0], &b = entries[0][1], &c = entries[1][0], &d = entries[1][1];
     if (!kSingular) c = b;
     Diagonalised result{{}, {}, a, d};
     if (is_significant(fmax(fabs(b), fabs(c)), a, d))
       result = kSingular ? Diagonalised::general(a, b, c, d) : Diagonalised::symmetric(a, b, d), b = c = 0;
     a = result.first, d = result.second;
-    scratch.rotations[0].at[top / 2] = result.of_rows, scratch.rotations[kSingular].at[top / 2] = result.of_columns;
+    at<Rotation>(kOfRows) = result.of_rows;
+    if (kSingular) at<Rotation>(kOfColumns) = result.of_columns;
   }
 
-  void move_on(Scratch& scratch) const {
-    UNROLLED for (int i = 0; i < 4; ++i)
-      scratch.at(next_place(top + i / 2), next_place(left + i % 2)) = entries[i / 2][i % 2];
+  void move_on() const {
+    UNROLLED for (int i = 0; i < 4; ++i) at<Real>(kNext + i) = entries[i / 2][i % 2];
+  }
+
+ private:
+  enum { kCorner, kOfRows, kOfColumns, kNext = 4, kWords = 4 };
+  unsigned offsets[kWords];
+  Real entries[2][2];
+
+  template <class T> T& at(int address) const {
+    return *at_offset<T>(shared_memory<char>(), offsets[address / 2] >> address % 2 * 16 & 0xffff);
   }
 };
 
-inline void take_round(Scratch& scratch, Line (&vectors)[kSides]) {
+inline void take_round(Block& diagonal, Block (&blocks)[kBlocksOfALane], Line (&vectors)[kSides], Scratch& scratch) {
   const int own = own_line();
-  Block diagonal, blocks[kBlocksOfALane];
-  if (own < kPairs) diagonal = Block::of(own, own, scratch), diagonal.diagonalise(scratch);
-  UNROLLED for (int i = 0; i < kBlocksOfALane; ++i) blocks[i] = Block::numbered(own + i * kWidth, scratch);
+  if (own < kPairs) diagonal.load(), diagonal.diagonalise();
+  UNROLLED for (Block& block : blocks) block.load();
   __syncwarp();
-  if (own < kPairs) diagonal.move_on(scratch);
+  if (own < kPairs) diagonal.move_on();
+  UNROLLED for (Block& block : blocks) block.rotate();
   UNROLLED for (int i = 0; i < kBlocksOfALane; ++i)
-    if (own + i * kWidth < kBlocks) blocks[i].rotate(scratch), blocks[i].move_on(scratch);
+    if (own + i * kWidth < kBlocks) blocks[i].move_on();
   UNROLLED for (int side = 0; side < kSides * kHasVectors; ++side) {
     const Run<Rotation, kPairs> rotations = scratch.rotations[side];
     Line line = vectors[side];
@@ -127,11 +144,13 @@ extern "C" __global__ void __launch_bounds__(kThreads) jacobi_in_warp(const __gr
   Line vectors[kSides];
   UNROLLED for (Line& line : vectors)
     UNROLLED for (int k = 0; k < kLength; ++k) line.at[k] = k == own;
+  Block diagonal_block(own % kPairs, own % kPairs, scratch), blocks[kBlocksOfALane];
+  UNROLLED for (int i = 0; i < kBlocksOfALane; ++i) blocks[i] = Block::off_diagonal(own + i * kWidth, scratch);
   bool is_unfinished;
 #pragma unroll 1
   for (int sweep = 0; any_lane(is_unfinished = needs_rotations(scratch)) && sweep < kMostSweeps; ++sweep)
 #pragma unroll 1
-    for (int round = 1; round < kLength; ++round) take_round(scratch, vectors);
+    for (int round = 1; round < kLength; ++round) take_round(diagonal_block, blocks, vectors, scratch);
 
   const Info info = exponent > kBias || !earlier.is_finite() ? kNotFinite : is_unfinished ? kNotConverged : kFine;
   const Real diagonal = own < n ? scratch.square[own][own] : 0, key = kSingular ? -fabs(diagonal) : diagonal;

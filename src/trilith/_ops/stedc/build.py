@@ -65,6 +65,7 @@ class Level(NamedTuple):
     phase: int
     columns: Annotated[Pointer, "Real*"]
     pitch: int
+    order: Annotated[Pointer, "int*"]
     values: Annotated[Pointer, "Real*"]
     info: Annotated[Pointer, "int*"]
     notes: Annotated[Pointer | int, "int*"]
@@ -79,7 +80,7 @@ def stedc(device: DeviceInfo, diagonals: Operand, spectra: Spectra, vectors: Ope
     leaves = next_power_of_2(divide_up(n, WARP))
     leaf = round_up(divide_up(n, leaves), ALIGNMENT // dtype.itemsize)
     places, members = leaf * leaves, vectors.shape[0] if vectors else 0
-    shifts = workspace.take(torch.int32, batch)
+    shifts, order = workspace.take(torch.int32, batch), workspace.take(torch.int32, batch * n)
     nodes, poles, roots, terms = (workspace.take(dtype, batch * places * entries) for entries in _RECORD_ENTRIES)
     tree = Tree(diagonals.data, diagonals.data + batch * n, shifts, nodes, poles, roots, terms, batch, n, places)
     defines = {"SINGULAR": int(spectra.is_singular), "VECTORS": int(bool(vectors))}
@@ -96,13 +97,15 @@ def stedc(device: DeviceInfo, diagonals: Operand, spectra: Spectra, vectors: Ope
         return turns[(places // size).bit_length() % 2]
 
     def merges(size: int) -> Iterator[Launch | Program]:
-        kernel, is_last = (
-            kernel_of("_ops/stedc/level.cu", "stedc_level", Level, dtype, device, **defines),
+        kernel = kernel_of("_ops/stedc/level.cu", "stedc_level", Level, dtype, device, **defines)
+        launch, half, is_last = (
+            Launch(kernel, divide_up(batch * places, _THREADS), _THREADS, 0),
+            size // 2,
             size == places,
         )
-        level = Level(tree, size, 0, columns, pitch if is_last else size, spectra.values, spectra.info, spectra.notes)
-        launch, half = Launch(kernel, divide_up(batch * places, _THREADS), _THREADS, 0), size // 2
-        yield from (launch.given(level._replace(phase=phase)) for phase in range(_PHASES))
+        results = order, spectra.values, spectra.info, spectra.notes
+        for phase in range(_PHASES - (is_last and not vectors)):
+            yield launch.given(Level(tree, size, phase, columns, pitch if is_last else size, *results))
         if vectors and is_last:
             yield _last_product(device, vectors, halves(vectors_of(half), half, half), vectors._replace(data=columns))
         elif vectors:

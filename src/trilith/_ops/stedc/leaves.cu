@@ -61,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(kWarp) stedc_leaves(const __grid_co
 #pragma unroll 1
       for (int place = 0; place < merge.count; ++place)
         UNROLLED for (int side = 0; side < kSides; ++side) {
-          const Real factor = column.at(side, place);
+          const Real factor = column.at(side, place, merge.terms[place]);
           const Line line = shared.columns[side][start + place].line;
           UNROLLED for (int row = 0; row < kWarp; ++row) merged[side].at[row] += factor * line.at[row];
         }

@@ -112,7 +112,7 @@ struct Merge {
 class Column {
  public:
   // The node's first and last entries become the merged vector's.
-  Column(const Merge& merge, Node& node) : merge(merge), root(merge.roots[merge.own]) {
+  Column(const Merge& merge, Node& node, Real length = 1) : merge(merge), root(merge.roots[merge.own]) {
     const Real z = merge.terms[merge.own].z;
     const bool is_deflated = root.rise == 0;
     of_later = z != 0 && is_deflated ? -z / node.later_weights : 0, unit_place = is_deflated ? merge.own : -1;
@@ -121,14 +121,14 @@ class Column {
     at_left_place = is_deflated ? 1 : -root.point.offset * per_value;
     const auto sums = sums_over<4>(merge.count, [&](int place, Real* sum) {
       const Term term = merge.terms[place];
-      const Real entry = at(0, place, term), left = kSingular ? at(1, place, term) : 0;
+      const Real entry = unscaled(0, place, term), left = kSingular ? unscaled(1, place, term) : 0;
       sum[0] += entry * entry, sum[1] += left * left, sum[2] += term.first * entry, sum[3] += term.last * entry;
     });
-    UNROLLED for (int side = 0; side <= kSingular; ++side) scales[side] = 1 / sqrt(sums.at[side]);
+    UNROLLED for (int side = 0; side <= kSingular; ++side) scales[side] = length / sqrt(sums.at[side]);
     node.first = sums.at[2] * scales[0], node.last = sums.at[3] * scales[0];
   }
 
-  Real at(int side, int place) const { return at(side, place, merge.terms[place]) * scales[side]; }
+  Real at(int side, int place, const Term& term) const { return unscaled(side, place, term) * scales[side]; }
 
  private:
   const Merge& merge;
@@ -138,7 +138,7 @@ class Column {
 
   // Among equal poles, a deflated vector is orthogonal to the z of its own place and the later ones. A left
   // vector follows from the right one, but for one entry. At a value of zero, that is all of it.
-  Real at(int side, int place, const Term& term) const {
+  Real unscaled(int side, int place, const Term& term) const {
     const Real offset = root.point.offset, nearness = offset * estimate_reciprocal(root.point.from_pole(term.pole));
     const Real factor = root.rise != 0 ? nearness : term.pole == root.pole & merge.is_later(place) ? of_later : 0;
     const Real right = place == unit_place ? 1 : term.z * factor;
