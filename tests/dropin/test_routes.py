@@ -7,7 +7,7 @@ import pytest
 import torch
 from rules.draws import Draw, Sizes
 from support.matrices import damped_gram
-from support.spectra import with_settled_signs
+from support.signs import with_settled_signs
 from torch.utils.flop_counter import FlopCounterMode
 
 N = 12

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 from rules import references
-from support.spectra import with_settled_signs
+from support.signs import with_settled_signs
 from support.transformer import PLAIN, have_equal_bits, tensors_in
 from torch.utils._pytree import tree_map_only
 

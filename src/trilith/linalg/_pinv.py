@@ -123,7 +123,7 @@ def _inverted(A: Tensor, atol: float | Tensor, rtol: float | Tensor, hermitian: 
     else:
         values, u, v, own_info = SVD(read * scales, "reduced")
     sizes = values[..., None, :].abs().double()
-    cutoff = torch.maximum(scales.double() * atol, sizes.amax(-1, keepdim=True) * rtol).clamp_(min=0)
+    cutoff = torch.fmax(scales.double() * atol, sizes.amax(-1, keepdim=True) * rtol).clamp_(min=0)
     divisors = values[..., None, :].masked_fill(sizes <= cutoff, torch.inf)
     return product(v / divisors, u.mT).mul_(scales), info.copy_(own_info)
 
