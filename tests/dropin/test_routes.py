@@ -134,15 +134,20 @@ THROUGH_LU = {
 }
 
 
-@pytest.mark.parametrize("name", THROUGH_LU)
-def test_what_pytorch_makes_of_lu_has_its_values_and_gradients(both_ways, device, name):
+def rerouted_with_pytorch_s_values_and_gradients(both_ways, device, function):
     def program():
         a = torch.randn(3, N, N, dtype=torch.float64, device=device, requires_grad=True)
-        result = THROUGH_LU[name](a)
+        result = function(a)
         return result, *torch.autograd.grad(result.sin().sum(), a)
 
     ours, stock, rerouted = both_ways(program)
     torch.testing.assert_close(ours, stock, rtol=1e-6, atol=1e-6)
+    return rerouted
+
+
+@pytest.mark.parametrize("name", THROUGH_LU)
+def test_what_pytorch_makes_of_lu_has_its_values_and_gradients(both_ways, device, name):
+    rerouted = rerouted_with_pytorch_s_values_and_gradients(both_ways, device, THROUGH_LU[name])
     assert rerouted["torch.linalg.lu_factor_ex"] == 1
 
 
@@ -160,13 +165,7 @@ THROUGH_SPECTRA = {
 
 @pytest.mark.parametrize("name", THROUGH_SPECTRA)
 def test_what_pytorch_makes_of_spectra_has_its_values_and_gradients(both_ways, device, name):
-    def program():
-        a = torch.randn(2, N, N, dtype=torch.float64, device=device, requires_grad=True)
-        result = THROUGH_SPECTRA[name](a)
-        return result, *torch.autograd.grad(result.sin().sum(), a)
-
-    ours, stock, rerouted = both_ways(program)
-    torch.testing.assert_close(ours, stock, rtol=1e-6, atol=1e-6)
+    rerouted = rerouted_with_pytorch_s_values_and_gradients(both_ways, device, THROUGH_SPECTRA[name])
     assert rerouted == {"torch.linalg.eigh" if "eig" in name else "torch.linalg.svd": 1}
 
 
