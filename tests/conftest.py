@@ -16,7 +16,7 @@ from trilith._jit import launcher
 from trilith._ops.gemm import plan
 
 pytest.register_assert_rewrite("support.compiling", "support.contract", "support.products", "support.systems")
-pytest.register_assert_rewrite("support.graphs")
+pytest.register_assert_rewrite("support.graphs", "support.spectra")
 pytest_plugins = ["support.dropin", "support.memory"]
 
 # With two SMs, a batch of a few matrices already gets the plans that are meant for a full GPU.

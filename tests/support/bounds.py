@@ -62,6 +62,31 @@ def qr(q, r, a):
     return max(_worst(each / info.eps) for each in (residuals / a.norm(dim=-2).clamp(min=1), skew.abs()))
 
 
+def eigh(values, vectors, a):
+    return svd(vectors, values, vectors.mT, a)
+
+
+def svd(u, values, vh, a):
+    """The worst of the residual's 2-norm and the vectors' orthogonality, which together bound the values' errors."""
+    info, u, values, vh, a = torch.finfo(a.dtype), u.double(), values.double(), vh.double(), a.double()
+    steps, norms = values.shape[-1], values.abs().amax(-1, keepdim=True).clamp(min=info.tiny)[..., None]
+    scales = norms / norms.frexp().mantissa
+    residuals = _exact_residual(a / scales, u[..., :steps] * (values[..., None, :] / scales), vh[..., :steps, :].mT)
+    skews = (_exact_residual(torch.eye(x.shape[-2], device=a.device), x, x).abs() for x in (u.mT, vh))
+    errors = (_two_norms(residuals) * scales - max(a.shape[-2:]) * info.tiny * info.eps) / norms
+    return max(_worst((each / info.eps).nan_to_num(math.inf)) for each in (errors, *skews))
+
+
+def _two_norms(x):
+    """By power iteration from the longest column, so to within a few per cent."""
+    x = x / (largest := x.abs().amax((-2, -1), keepdim=True).clamp(min=1e-300))
+    vector = x.take_along_dim(x.norm(dim=-2, keepdim=True).argmax(-1, keepdim=True), -1)
+    for _ in range(40):
+        x = x.mT
+        vector = x @ (vector / vector.norm(dim=-2, keepdim=True).clamp(min=1e-300))
+    return largest * vector.norm(dim=-2, keepdim=True)
+
+
 def lu_solve(x, factors, pivots, a, b):
     """Of `a @ x = b`. As through Cholesky, no solve can give back what the factors have lost to underflow."""
     (lower, upper), a, b, n = triangles_of(factors.double()), swapped(a, pivots), swapped(b, pivots), a.shape[-1]

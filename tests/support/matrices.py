@@ -2,7 +2,7 @@
 
 import torch
 
-from trilith._bench.matrices import rbf, sorted_rbf, with_spectrum
+from trilith._bench.matrices import HARD_SPECTRA, glued_wilkinson, rbf, sorted_rbf, with_spectrum
 
 # For a batch of two or more: an order for each kernel, and none a multiple of its block.
 ORDERS = {"in_warp": 13, "in_block": 70, "tile_graph": 310}
@@ -101,6 +101,55 @@ def qr_families(rows, columns, dtype):
         **{f"condition 1e{power}": left * graded(steps, power) @ right.T for power in (0, 3, 6, 9)},
     }
     return {name: a.to(dtype) for name, a in families.items()}
+
+
+def spectra_families(n, dtype, is_symmetric, device="cpu"):
+    """Those on which LAPACK tests its drivers, and those of GPU MODE's leaderboard, by their descriptions; and others."""
+    info, place = torch.finfo(dtype), torch.arange(n, dtype=torch.float64, device=device)
+    left, right = torch.linalg.qr(normal(2, n, n, device=device)).Q
+    steps, distance = place / max(1, n - 1), place - place[:, None]
+    signs = normal(n, device=device).sign()
+
+    def drawn():
+        return normal(n, n, device=device)
+
+    def planted(values):
+        return left * values @ (left if is_symmetric else right).T
+
+    def scaled(a, decades):
+        return a * 10 ** (-decades * steps) * 10 ** (-decades * steps[:, None])
+
+    spectra = {
+        "even": signs * (1 - steps + steps * info.eps),
+        "geometric": signs * info.eps**steps,
+        "one large": signs * torch.where(place > 0, info.eps, 1),
+    }
+    families = {
+        "zero": 0 * left,
+        "identity": (1 + 0 * place).diag(),
+        **{name: planted(values) for name, values in spectra.items()},
+        **{f"{name}, diagonal": values.diag() for name, values in spectra.items()},
+        "normal": drawn(),
+        "band": drawn() * (distance.abs() <= max(2, n // 32)),
+        "near overflow": drawn() * (info.max / 8 / n),
+        "near underflow": drawn() * (info.tiny / info.eps),
+        "subnormal": drawn() * info.tiny / 100,
+        "times 1e30": drawn() * 1e30,
+        "times 1e-30": drawn() * 1e-30,
+        "scaled by 2 decades": scaled(drawn(), 2),
+        "scaled by 12 decades": scaled(drawn(), 12),
+        "scaled upwards": scaled(drawn(), -12),
+        "semidefinite": planted(normal(n, device=device).square()),
+        "nearly deficient": planted(torch.where(steps < 0.25, 1e-8 * 100**steps, steps)),
+        "one value": planted(1 + 0 * place),
+        **{name: make(n, device) for name, make in HARD_SPECTRA.items()},
+        **{f"glued by {glue}": glued_wilkinson(n, device, glue) for glue in (1e-2, 1e-4, info.eps, info.eps**2)},
+        "second differences": 2.0 * (distance == 0) - 1.0 * (distance.abs() == 1),
+        "zero diagonal": 1.0 * (distance.abs() == 1),
+        "shift": 1.0 * (distance == -1),
+        "ones": 1 + 0 * left,
+    }
+    return {name: (mirrored(a) if is_symmetric else a).to(dtype) for name, a in families.items()}
 
 
 def mirrored(a):

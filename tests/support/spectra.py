@@ -1,19 +1,18 @@
-"""Eigenvectors and singular vectors in a form that can be compared, although their signs are free."""
+"""The contract of eigh and the SVD, on a batch of named matrices."""
+
+import torch
+
+import trilith
+from support import bounds
 
 
-def with_settled_signs(function, results):
-    """Each vector's largest entry becomes positive; in the SVD, that of the left one. Other results are left alone."""
-    name = function.removeprefix("linalg.").removesuffix("_ex")
-    if name not in ("eigh", "svd") or not results:
-        return results
-    if name == "eigh":
-        values, vectors, *info = results
-        return [values, vectors * _signs(vectors), *info]
-    u, values, vh, *info = results
-    return [u * _signs(u), values, vh * _signs(u).mT, *info]
-
-
-def _signs(columns):
-    if not columns.numel():
-        return columns.new_ones(1, 1)
-    return columns.detach().take_along_dim(columns.detach().abs().argmax(-2, keepdim=True), -2).sign()
+def assert_contract(matrices, is_symmetric, device):
+    a = torch.stack(list(matrices.values())).to(device)
+    *results, info = trilith.eigh_ex(a) if is_symmetric else trilith.svd_ex(a, full_matrices=False)
+    values = results[0] if is_symmetric else results[1].flip(-1)
+    assert not info.any()
+    assert (values[:, 1:] >= values[:, :-1]).all()
+    assert is_symmetric or (values >= 0).all()
+    for name, *each in zip(matrices, *results, a, strict=True):
+        measure = (bounds.eigh if is_symmetric else bounds.svd)(*each)
+        assert measure <= bounds.c_for(max(a.shape[1:]), is_random=name != "ones"), name

@@ -11,8 +11,9 @@ inline Real sum_over_lanes(int lanes, Real own) {
   return over_lanes(lanes, own, [](Real x, Real y) { return x + y; });
 }
 
-inline int largest_over_lanes(int lanes, int own) {
-  return over_lanes(lanes, own, [](int x, int y) { return max(x, y); });
+// None may be NaN.
+template <class T> T largest_over_lanes(int lanes, T own) {
+  return over_lanes(lanes, own, [](T x, T y) { return max(x, y); });
 }
 
 // Each round halves a lane's sums, and doubles the lanes that they are over. The last is in all of its column's lanes.

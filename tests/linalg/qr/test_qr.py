@@ -95,6 +95,21 @@ def test_the_workspace_is_within_twice_the_inputs_and_outputs(dtype, shape, mode
     assert program.workspace_bytes <= 2 * sum(x.nbytes for x in tensors.values())
 
 
+def test_columns_of_one_sign_whose_norms_are_near_overflow(device, dtype):
+    a = torch.full((1000, 3), torch.finfo(dtype).max / 100, dtype=dtype)
+    a[:, 0] = 1
+    assert_contract({"ones": a}, device)
+
+
+def test_only_one_triangle_of_a_wide_block_s_gram_matrix_is_needed(device, monkeypatch):
+    monkeypatch.setattr(larfb, "_LEAST_FOR_A_TRIANGLE", 8)
+    forget_plans()
+    packed, tau = torch.geqrf(torch.randn(90, 30, dtype=torch.float64, device=device))
+    for transpose in (False, True):
+        assert_close(*(ormqr(packed, tau, packed, True, transpose) for ormqr in (trilith.ormqr, torch.ormqr)))
+    forget_plans()
+
+
 def test_a_column_without_a_tail_keeps_its_sign(device, panel_kernel):
     a = torch.randn(150, 20, dtype=torch.float64, device=device).triu()
     packed, tau = trilith.geqrf(a)

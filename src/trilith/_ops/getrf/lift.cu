@@ -12,7 +12,7 @@ struct RowScales {
     Real largest = 0;
 #pragma unroll 8
     for (int i = lane() & lanes - 1; i < count; i += lanes) largest = fmax(largest, magnitude(i));
-    return over_lanes(lanes, largest, [](Real x, Real y) { return fmax(x, y); });
+    return largest_over_lanes(lanes, largest);
   }
 };
 

@@ -62,13 +62,12 @@ class Block {
   }
 
   // On the diagonal. One that needs no rotation stays bit for bit, however long its warp's other matrices take.
-  void diagonalise() {
+  void diagonalise(Patience patience) {
     Real &a = entries[0][0], &b = entries[0][1], &c = entries[1][0], &d = entries[1][1];
-    if (!kSingular) c = b;
-    Diagonalised result{{}, {}, a, d};
-    if (is_significant(fmax(fabs(b), fabs(c)), a, d))
-      result = kSingular ? Diagonalised::general(a, b, c, d) : Diagonalised::symmetric(a, b, d), b = c = 0;
-    a = result.first, d = result.second;
+    Rotated result{a, b, kSingular ? c : b, d};
+    if (is_significant(relative_square(fmax(fabs(b), fabs(result.c)), a, d)))
+      result = kSingular ? Rotated::general(a, b, c, d, patience) : Rotated::symmetric(a, b, d, patience);
+    a = result.a, b = result.b, c = result.c, d = result.d;
     at<Rotation>(kOfRows) = result.of_rows;
     if (kSingular) at<Rotation>(kOfColumns) = result.of_columns;
   }
@@ -87,9 +86,10 @@ class Block {
   }
 };
 
-inline void take_round(Block& diagonal, Block (&blocks)[kBlocksOfALane], Line (&vectors)[kSides], Scratch& scratch) {
+inline void take_round(Block& diagonal, Block (&blocks)[kBlocksOfALane], Line (&vectors)[kSides], Scratch& scratch,
+                       Patience patience) {
   const int own = own_line();
-  if (own < kPairs) diagonal.load(), diagonal.diagonalise();
+  if (own < kPairs) diagonal.load(), diagonal.diagonalise(patience);
   UNROLLED for (Block& block : blocks) block.load();
   __syncwarp();
   if (own < kPairs) diagonal.move_on();
@@ -105,13 +105,14 @@ inline void take_round(Block& diagonal, Block (&blocks)[kBlocksOfALane], Line (&
   __syncwarp();
 }
 
-inline bool needs_rotations(Scratch& scratch) {
+inline Real largest_relative_square(const Square& square) {
   const int own = min(own_line(), kLength - 1);
-  bool needs = false;
-  UNROLLED for (int k = 0; k < kLength; ++k)
-    needs |= (kSingular ? k != own : k > own) &
-             is_significant(scratch.square[own][k], scratch.square[own][own], scratch.square[k][k]);
-  return first_failure(needs);
+  Real largest = 0;
+  UNROLLED for (int k = 0; k < kLength; ++k) {
+    const Real size = relative_square(square[own][k], square[own][own], square[k][k]);
+    if (kSingular ? k != own : k > own) largest = fmax(largest, size);
+  }
+  return largest_over_lanes(kWidth, largest);
 }
 
 // Returns its largest entry's exponent.
@@ -148,9 +149,13 @@ extern "C" __global__ void __launch_bounds__(kThreads) jacobi_in_warp(const __gr
   UNROLLED for (int i = 0; i < kBlocksOfALane; ++i) blocks[i] = Block::off_diagonal(own + i * kWidth, scratch);
   bool is_unfinished;
 #pragma unroll 1
-  for (int sweep = 0; any_lane(is_unfinished = needs_rotations(scratch)) && sweep < kMostSweeps; ++sweep)
+  for (int sweep = 0;; ++sweep) {
+    const Real largest = largest_relative_square(scratch.square);
+    if (!any_lane(is_unfinished = is_significant(largest)) || sweep == kMostSweeps) break;
 #pragma unroll 1
-    for (int round = 1; round < kLength; ++round) take_round(diagonal_block, blocks, vectors, scratch);
+    for (int round = 1; round < kLength; ++round)
+      take_round(diagonal_block, blocks, vectors, scratch, Patience::given(largest));
+  }
 
   const Info info = exponent > kBias || !earlier.is_finite() ? kNotFinite : is_unfinished ? kNotConverged : kFine;
   const Real diagonal = own < n ? scratch.square[own][own] : 0, key = kSingular ? -fabs(diagonal) : diagonal;

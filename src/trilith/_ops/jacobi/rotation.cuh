@@ -4,11 +4,25 @@
 constexpr int kLargestExponent = kIs<float> ? 50 : 480;  // of a matrix's entries
 constexpr Real kNegligible = kIs<float> ? 0x1p-50 : 0x1p-480;
 
-// Judged by its own row and column, so that a graded matrix keeps its small values.
-inline bool is_significant(Real entry, Real first_diagonal, Real second_diagonal) {
-  constexpr Real kRounding = kIs<float> ? 0x1p-24 : 0x1p-53;
-  return fabs(entry) > kNegligible && entry * entry > kRounding * kRounding * fabs(first_diagonal * second_diagonal);
+constexpr Real kRounding = kIs<float> ? 0x1p-24 : 0x1p-53;
+
+// An entry is judged by its own row and column, so that a graded matrix keeps its small values. This is at most 1.
+inline Real relative_square(Real entry, Real first_diagonal, Real second_diagonal) {
+  const Real square = entry * entry, unit = fmax(fabs(first_diagonal * second_diagonal), square);
+  return fabs(entry) > kNegligible ? square * estimate_reciprocal(unit) : 0;
 }
+
+inline bool is_significant(Real relative_square) { return relative_square > kRounding * kRounding; }
+
+// Among equal values, a slight entry asks for a wide turn. That would stir larger entries back into places that have
+// been cleared, and make the convergence linear. So it waits until those are gone.
+struct Patience {
+  Real share;  // a relative square
+
+  static Patience given(Real largest) { return {largest * Real(0x1p-13)}; }
+
+  bool postpones(Real x, Real y, Real diagonals) const { return y * y < share * fabs(diagonals) && 8 * fabs(y) > fabs(x); }
+};
 
 // With the sign of x, and never zero.
 inline Real signed_length(Real x, Real y) {
@@ -33,32 +47,40 @@ struct alignas(2 * sizeof(Real)) Rotation {
   }
 };
 
-struct Diagonalised {
+// A block [a b; c d], and the rotations that made it.
+struct Rotated {
+  Real a, b, c, d;
   Rotation of_rows, of_columns;
-  Real first, second;
 
-  static Diagonalised symmetric(Real a, Real b, Real d) {
-    const Real tangent = half_tangent_of((a - d) / 2, b);
+  static Rotated symmetric(Real a, Real b, Real d, Patience patience) {
+    const bool waits = patience.postpones((a - d) / 2, b, a * d);
+    const Real tangent = waits ? 0 : half_tangent_of((a - d) / 2, b), rest = waits ? b : 0;
     const Rotation rotation = Rotation::onto_axis(1, tangent);
-    return {rotation, rotation, fma(tangent, b, a), fma(-tangent, b, d)};
+    return {fma(tangent, b, a), rest, rest, fma(-tangent, b, d), rotation, rotation};
   }
 
-  // [a b; c d] is a multiple of a rotation plus one of a reflection. The two sides turn by the mean of their angles,
-  // and by half the difference.
-  static Diagonalised general(Real a, Real b, Real c, Real d) {
-    const Real skew = (c - b) / 2, mean = (c + b) / 2;
-    const Real turn = half_tangent_of((a + d) / 2, skew), mirror = half_tangent_of((a - d) / 2, mean);
+  // A block is a multiple of a rotation plus one of a reflection. The two sides turn by the mean of their angles, and by
+  // half the difference.
+  static Rotated general(Real a, Real b, Real c, Real d, Patience patience) {
+    const Real skew = (c - b) / 2, mean = (c + b) / 2, sum = (a + d) / 2, difference = (a - d) / 2;
+    const bool turn_waits = patience.postpones(sum, skew, a * d), mirror_waits = patience.postpones(difference, mean, a * d);
+    const Real turn = turn_waits ? 0 : half_tangent_of(sum, skew);
+    const Real mirror = mirror_waits ? 0 : half_tangent_of(difference, mean);
     Real first = a + fma(turn, skew, mirror * mean), second = d + fma(turn, skew, -mirror * mean);
     const bool first_leads = fabs(first) >= fabs(second), rows_lead = (turn < 0) == (mirror < 0);
+    const Rotation larger = Rotation::onto_axis(fabs(1 - fabs(turn * mirror)), mirror + (rows_lead ? turn : -turn));
+    Rotation lesser = turn == 0 ? larger : Rotation{-larger.sine, -larger.half_tangent};
 
     // In a graded block the lesser value and the lesser angle would be lost to cancellation. So they follow the others.
-    const Real quotient = ordinary_quotient(fma(a, d, -b * c), first_leads ? first : second);
-    if (8 * fabs(second) < fabs(first)) second = quotient;
-    else if (8 * fabs(first) < fabs(second)) first = quotient;
-    const Rotation larger = Rotation::onto_axis(1 - fabs(turn * mirror), mirror + (rows_lead ? turn : -turn));
-    Real above = rows_lead ? b : c, below = rows_lead ? c : b;
-    larger.apply(a, below), larger.apply(above, d);
-    const Rotation lesser = Rotation::onto_axis(first_leads ? a : d, first_leads ? above : -below);
-    return {rows_lead ? larger : lesser, rows_lead ? lesser : larger, first, second};
+    if (turn != 0 && mirror != 0) {
+      const Real quotient = ordinary_quotient(fma(a, d, -b * c), first_leads ? first : second);
+      if (8 * fabs(second) < fabs(first)) second = quotient;
+      else if (8 * fabs(first) < fabs(second)) first = quotient;
+      Real above = rows_lead ? b : c, below = rows_lead ? c : b;
+      larger.apply(a, below), larger.apply(above, d);
+      lesser = Rotation::onto_axis(first_leads ? a : d, first_leads ? above : -below);
+    }
+    const Real skew_left = turn_waits ? skew : 0, mean_left = mirror_waits ? mean : 0;
+    return {first, mean_left - skew_left, mean_left + skew_left, second, rows_lead ? larger : lesser, rows_lead ? lesser : larger};
   }
 };
