@@ -44,7 +44,7 @@ def qr(device: DeviceInfo, R: Operand, Q: Operand, A: Operand, mode: str) -> Pro
     check_supported("a QR factorisation", A.dtype, device)
     (*batch, rows, columns), steps, workspace = A.shape, min(A.shape[-2:]), Workspace()
     if max(rows, columns) <= WARP and (given := Views.if_evenly_spaced(A)):
-        r, q = (Views.of(each, math.prod(each.shape[-2:])) for each in (R, Q if Q.shape[-1] else R))
+        r, q = (Views.of_flat(each.flat()) for each in (R, Q if Q.shape[-1] else R))
         return in_warp(device, SmallQr(given, r, q._replace(columns=Q.shape[-1]), R.data, math.prod(batch)))
     lacks_room = not Q.shape[-1] and rows > 2 * columns  # the workspace may be only twice A and R
     kept = rows // 2 if lacks_room and rows > _MAX_ROWS_AT_ONCE else rows
