@@ -104,7 +104,7 @@ def qr_families(rows, columns, dtype):
 
 
 def spectra_families(n, dtype, is_symmetric, device="cpu"):
-    """Those on which LAPACK tests its drivers, and those of GPU MODE's leaderboard, by their descriptions; and others."""
+    """Those on which LAPACK tests its drivers, and those of GPU MODE's leaderboard, as they are described; and more."""
     info, place = torch.finfo(dtype), torch.arange(n, dtype=torch.float64, device=device)
     left, right = torch.linalg.qr(normal(2, n, n, device=device)).Q
     steps, distance = place / max(1, n - 1), place - place[:, None]

@@ -86,7 +86,7 @@ def back_transform(device: DeviceInfo, vectors: Operand, reflectors: ChasedRefle
     """For a flat batch with contiguous rows."""
     (batch, n, _), size, positions = vectors.shape, vectors.dtype.itemsize, reflectors.positions
     strips, stage_bytes, most = divide_up(n, WARP), BAND * (BAND + WARP) * size, _REGISTER_BYTES // size
-    # A warp keeps two blocks behind the one before. Even on a full GPU some are of use: each finds its rows in the cache.
+    # A warp keeps two blocks behind the one before. Even on a full GPU some help: each finds its rows in the cache.
     to_fill = min(divide_up(most * device.sm_count, batch * strips), divide_up(positions, 2))
     warps = min(
         max(to_fill, min(_SHARED_WARPS, positions // 8)), most, (device.shared_memory - 4 * WARP) // stage_bytes

@@ -37,6 +37,8 @@ class Layout(NamedTuple):
     is_along_depth: bool = True
     """The larger operand is contiguous along it."""
     has_addend: bool = False
+    is_triangle: bool = False
+    """Only one of the result's triangles is computed."""
 
 
 USUAL_LAYOUT = Layout()
@@ -182,10 +184,12 @@ def _strided_plan(
         return replace(simt, split_k=parts)
 
     times = {
-        replace(plans[variant[:2]], split_k=parts): strided_plan.microseconds(variant, parts, sizes, dtype, device)
+        replace(plans[variant[:2]], split_k=parts): strided_plan.microseconds(
+            variant, parts, sizes, dtype, device, layout.is_triangle
+        )
         for variant in strided_plan.variants(dtype, device)
         if variant[:2] in plans
-        for parts in strided_plan.splits(variant, sizes, device)
+        for parts in strided_plan.splits(variant, sizes, device, layout.is_triangle)
     }
     best = min(times, key=times.__getitem__, default=None)
     if best and could_pack and not (precision == "full" and times[best] < _packed_microseconds(sizes, layout, device)):
@@ -196,9 +200,10 @@ def _strided_plan(
 def _packed_microseconds(sizes: Sizes, layout: Layout, device: DeviceInfo) -> float:
     """On other GPUs than Hopper, what may be packed always is."""
     m, n, k, batch = sizes
-    waves = sizes.tiles(128, 128) / device.sm_count
+    tiles = sizes.tiles(128, 128, layout.is_triangle)
+    waves = tiles / device.sm_count
     each_tile = k * _PACKED_TERM + layout.has_addend * _PACKED_ADDEND
-    summing = (divide_up(sizes.tiles(128, 128), device.sm_count) if waves > 0.5 else waves) * each_tile
+    summing = (divide_up(tiles, device.sm_count) if waves > 0.5 else waves) * each_tile
     return _PACKED_START + batch * (m + n) * k * _PACKED_ENTRY + summing if device.has_wgmma else 0
 
 

@@ -86,6 +86,9 @@ class Sizes(NamedTuple):
     k: int
     batch: int
 
-    def tiles(self, rows: int, columns: int) -> int:
-        """How many tiles cover the results."""
-        return self.batch * divide_up(self.m, rows) * divide_up(self.n, columns)
+    def tiles(self, rows: int, columns: int, is_triangle: bool = False) -> int:
+        """How many tiles cover the results, or only their lower triangles."""
+        down, across = divide_up(self.m, rows), divide_up(self.n, columns)
+        if is_triangle:
+            return self.batch * sum(min(across, divide_up((row + 1) * rows, columns)) for row in range(down))
+        return self.batch * down * across

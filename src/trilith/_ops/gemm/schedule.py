@@ -80,7 +80,8 @@ def _plan_for(
         if plan._kernel is GemmKernel.SM90:
             return plan._for_triton()
     is_along_depth = not is_transposed(problem.a if sizes.m >= sizes.n else problem.b)
-    layout = Layout(frozenset(kernels), may_pack, is_along_depth, problem.epilogue.addend.row_stride is not None)
+    has_addend = problem.epilogue.addend.row_stride is not None
+    layout = Layout(frozenset(kernels), may_pack, is_along_depth, has_addend, bool(product.out_triangle))
     plan = choose_plan(sizes, dtype, precision, device, layout=layout)
     if is_small and plan._kernel is GemmKernel.TRITON:
         return choose_plan(sizes._replace(k=max(sizes.k, _SMALL_DEPTH)), dtype, precision, device, layout=layout)

@@ -118,16 +118,19 @@ def blocks_per_sm(variant: Variant, dtype: torch.dtype, device: DeviceInfo) -> i
     return max(count for count in range(1, variant.blocks_per_sm + 1) if needed <= share_of(device, count))
 
 
-def splits(variant: Variant, sizes: Sizes, device: DeviceInfo) -> list[int]:
+def splits(variant: Variant, sizes: Sizes, device: DeviceInfo, is_triangle: bool) -> list[int]:
     """No split, or as many parts as half fill the GPU, or fill it."""
-    tiles, most = max(1, sizes.tiles(*variant.tile[:2])), sizes.k // (2 * variant.tile[2])
+    tiles, most = max(1, sizes.tiles(*variant.tile[:2], is_triangle)), sizes.k // (2 * variant.tile[2])
     return [max(1, min(halves * variant.blocks_per_sm * device.sm_count // 2 // tiles, most)) for halves in range(3)]
 
 
-def microseconds(variant: Variant, parts: int, sizes: Sizes, dtype: torch.dtype, device: DeviceInfo) -> float:
+def microseconds(
+    variant: Variant, parts: int, sizes: Sizes, dtype: torch.dtype, device: DeviceInfo, is_triangle: bool
+) -> float:
     """How long the SM with the most tasks takes."""
     (rows, columns, step), costs, (m, n, k, batch) = variant.tile, variant.costs, sizes
-    tasks, steps = divide_up(sizes.tiles(rows, columns) * parts, device.sm_count), divide_up(k, step * parts)
+    tiles = sizes.tiles(rows, columns, is_triangle)
+    tasks, steps = divide_up(tiles * parts, device.sm_count), divide_up(k, step * parts)
     a_step = max(divide_up(tasks, variant.blocks_per_sm) * costs.chain, tasks * costs.step)
     is_ragged = (k | n) * dtype.itemsize % 16 != 0
     working = (steps * a_step + tasks * costs.task) * (costs.ragged if is_ragged else 1)

@@ -13,7 +13,7 @@ from trilith._ops.gemm.build import build as gemm
 from trilith._ops.gemm.geam import build_geam
 from trilith._ops.geqrf.build import qr
 from trilith._ops.jacobi.build import jacobi
-from trilith._ops.lascl.build import lascl
+from trilith._ops.lascl.build import lascl, spoil
 from trilith._ops.stedc.build import Spectra
 from trilith._tensor.folding import Operand
 
@@ -32,7 +32,8 @@ def build(device: DeviceInfo, S: Operand, U: Operand, V: Operand, info: Operand,
     copy = Operand.with_aligned_rows(workspace, A.mT.shape, A.dtype).mT
     scaling, notes = lascl(device, work := copy.flat(), zeroed)
     solving = (_tall if rows > columns else decompose)(device, work, spectra._replace(notes=notes), outs)
-    return Program(build_geam(device, copy, A), scaling, solving, workspaces=[zeroed, workspace])
+    copying = build_geam(device, copy, A)
+    return Program(copying, scaling, solving, spoil(device, outs, info), workspaces=[zeroed, workspace])
 
 
 def _tall(device: DeviceInfo, a: Operand, spectra: Spectra, outs: list[Operand]) -> Program:

@@ -1,5 +1,6 @@
-"""The program that scales matrices in place, so that no sum of their entries' products is out of range."""
+"""Before a decomposition, matrices are scaled into range. After it, the vectors of those that failed become NaN."""
 
+from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from trilith._rounding import divide_up
 from trilith._tensor.folding import Operand
 
 _THREADS, _TILE_ENTRIES = 128, 4096
+_NOTE, _SCALE, _SPOIL = range(3)
 
 
 class Scaling(NamedTuple):
@@ -25,15 +27,24 @@ class Scaling(NamedTuple):
     tile_columns: int
     tiles_down: int
     tiles: int
-    has_noted: int
+    kind: int
 
 
 def lascl(device: DeviceInfo, a: Operand, zeroed: Workspace) -> tuple[Program, Pointer]:
     """For a flat batch. It also gives the notes that scale.cuh reads."""
-    (batch, rows, columns), notes = a.shape, zeroed.take(torch.int32, a.shape[0])
+    notes = zeroed.take(torch.int32, a.shape[0])
+    return Program(_pass(device, a, notes, _NOTE), _pass(device, a, notes, _SCALE)), notes
+
+
+def spoil(device: DeviceInfo, vectors: Sequence[Operand], info: Operand) -> Program:
+    """For flat batches."""
+    return Program(*(_pass(device, each, info.data, _SPOIL) for each in vectors))
+
+
+def _pass(device: DeviceInfo, a: Operand, notes: Pointer, kind: int) -> Launch:
+    batch, rows, columns = a.shape
     tile_rows = min(rows, _TILE_ENTRIES)
     tile_columns, down = _TILE_ENTRIES // tile_rows, divide_up(rows, tile_rows)
     tiles = down * divide_up(columns, tile_columns)
     launch = Launch(kernel_of("_ops/lascl/lascl.cu", "lascl", Scaling, a.dtype, device), batch * tiles, _THREADS, 0)
-    passes = (Scaling(Views.of_flat(a), notes, tile_rows, tile_columns, down, tiles, second) for second in range(2))
-    return Program(*map(launch.given, passes)), notes
+    return launch.given(Scaling(Views.of_flat(a), notes, tile_rows, tile_columns, down, tiles, kind))

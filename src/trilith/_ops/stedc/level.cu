@@ -41,8 +41,7 @@ inline void write_column(const Level& level, Index matrix, int column) {
   if (exists) {
     const Merge merge = tree.merge(matrix, shift, place, level.size);
     Node node = tree.nodes[matrix * tree.places + place];
-    const Real factor = is_last && !Scale::noted(level.notes, matrix).is_finite() ? not_a_number() : 1;
-    const Column vectors(merge, node, factor);
+    const Column vectors(merge, node);
     if (!is_last) tree.hand_on(matrix, shift, place, level.size, node);
     // The compiler cannot know that the stores leave the terms alone, so several are read first.
     constexpr int kAtOnce = 8;

@@ -112,7 +112,7 @@ struct Merge {
 class Column {
  public:
   // The node's first and last entries become the merged vector's.
-  Column(const Merge& merge, Node& node, Real length = 1) : merge(merge), root(merge.roots[merge.own]) {
+  Column(const Merge& merge, Node& node) : merge(merge), root(merge.roots[merge.own]) {
     const Real z = merge.terms[merge.own].z;
     const bool is_deflated = root.rise == 0;
     of_later = z != 0 && is_deflated ? -z / node.later_weights : 0, unit_place = is_deflated ? merge.own : -1;
@@ -124,7 +124,7 @@ class Column {
       const Real entry = unscaled(0, place, term), left = kSingular ? unscaled(1, place, term) : 0;
       sum[0] += entry * entry, sum[1] += left * left, sum[2] += term.first * entry, sum[3] += term.last * entry;
     });
-    UNROLLED for (int side = 0; side <= kSingular; ++side) scales[side] = length / sqrt(sums.at[side]);
+    UNROLLED for (int side = 0; side <= kSingular; ++side) scales[side] = 1 / sqrt(sums.at[side]);
     node.first = sums.at[2] * scales[0], node.last = sums.at[3] * scales[0];
   }
 

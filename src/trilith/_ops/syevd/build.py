@@ -11,7 +11,7 @@ from trilith._ops.band.build import decompose
 from trilith._ops.band.chase import check_order
 from trilith._ops.gemm.geam import build_fill_out
 from trilith._ops.jacobi.build import jacobi
-from trilith._ops.lascl.build import lascl
+from trilith._ops.lascl.build import lascl, spoil
 from trilith._ops.stedc.build import Spectra
 from trilith._tensor.folding import Operand
 
@@ -31,4 +31,4 @@ def build(
     copying, work = build_fill_out(device, copy, a, "upper symmetric"), copy.flat().mT
     scaling, notes = lascl(device, work, zeroed)
     solving = decompose(device, work, spectra._replace(notes=notes), outs)
-    return Program(copying, scaling, solving, workspaces=[zeroed, workspace])
+    return Program(copying, scaling, solving, spoil(device, outs, info), workspaces=[zeroed, workspace])
