@@ -16,7 +16,6 @@ SLAB_BYTES = 128
 _DEPTHS, _MOST_WARPS = (1, 2, 4), 8
 _SCHEDULERS = 4  # of an SM. Further warps only take turns
 _MAX_ROWS_ALONE = 512  # up to here, an exchange at each step would cost more than other SMs save
-_RECEIVERS = 4  # that a warp sends to at once
 _LEAST_SHARE = 128  # of the rows, for a thread block of a cluster
 
 
@@ -55,8 +54,7 @@ def deals(batch: int, rows: int, message_bytes: int, device: DeviceInfo) -> Iter
         share = divide_up(rows, blocks)
         depth = next((depth for depth in _DEPTHS if share <= depth * _SCHEDULERS * WARP), _DEPTHS[-1])
         depth = 2 if WARP < rows <= 2 * WARP else depth  # a lone warp has no others to wait for
-        warps = max(divide_up(share, depth * WARP), min(blocks // _RECEIVERS, _SCHEDULERS))
-        yield Deal(BlockGroup(blocks, message_bytes, device), depth, warps)
+        yield Deal(BlockGroup(blocks, message_bytes, device), depth, divide_up(share, depth * WARP))
 
 
 def _worthwhile_blocks(batch: int, rows: int, device: DeviceInfo) -> int:

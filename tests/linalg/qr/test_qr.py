@@ -8,7 +8,7 @@ import torch
 from support import bounds
 from support.compiling import ARCHITECTURES, Recorder, assert_compile_for
 from support.matrices import qr_families
-from support.plans import forget_plans
+from support.plans import forget_plans, prefer
 from support.processes import assert_sanitizer_finds_nothing
 from support.products import scattered
 from torch.testing import assert_close
@@ -17,6 +17,7 @@ import trilith
 from trilith._jit import launcher
 from trilith._jit.arguments import Pointer
 from trilith._kernels import block_group, deal
+from trilith._ops.gemm.product import GemmKernel
 from trilith._ops.geqrf import build, larfb, panels
 from trilith._tensor.folding import Operand
 
@@ -99,6 +100,15 @@ def test_columns_of_one_sign_whose_norms_are_near_overflow(device, dtype):
     a = torch.full((1000, 3), torch.finfo(dtype).max / 100, dtype=dtype)
     a[:, 0] = 1
     assert_contract({"ones": a}, device)
+
+
+def test_a_long_chain_of_near_swaps_stays_orthogonal(device, monkeypatch):
+    """One entry is carried through them all, so a bias in their Gram matrix would add up."""
+    prefer(monkeypatch, GemmKernel.BF16X3)
+    packed = torch.ones(199).diag(-1) + 1e-9 * torch.randn(200, 200)
+    q = trilith.householder_product(packed.to(device), torch.ones(199, device=device)).double().cpu()
+    forget_plans()
+    assert (q.mT @ q - torch.eye(200)).abs().max() <= 16 * bounds.EPS
 
 
 def test_only_one_triangle_of_a_wide_block_s_gram_matrix_is_needed(device, monkeypatch):

@@ -7,13 +7,13 @@ from trilith._jit.arguments import Number, Workspace
 from trilith._jit.device import DeviceInfo
 from trilith._jit.program import Memset, Program, Step
 from trilith._ops.gemm.geam import build_fill_out, build_geam
-from trilith._ops.gemm.product import Product
+from trilith._ops.gemm.product import USUAL_SUMMING, Product, Summing
 from trilith._tensor.dtypes import sum_type
 from trilith._tensor.folding import Operand
 from trilith._tensor.layouts import distinct_members
 
 
-def build(device: DeviceInfo, out: Operand, least_split: int = 1, **fields: Any) -> Program:
+def build(device: DeviceInfo, out: Operand, summing: Summing = USUAL_SUMMING, **fields: Any) -> Program:
     """For a `Product`'s fields. `out` is apart from them, or exactly the addend or `b`."""
     from trilith._ops.gemm.schedule import multiply
 
@@ -44,7 +44,7 @@ def build(device: DeviceInfo, out: Operand, least_split: int = 1, **fields: Any)
         half = Operand.in_workspace(temporaries, out.shape, sum_type(out.dtype))
         parts.append(build(device, half, **product._replace(adds_transpose=False)._asdict()))
         product = product._replace(a=b.mT, b=a.mT, beta=None, addend=half)
-    return Program(*parts, multiply(device, out, product, least_split=least_split), workspaces=[temporaries])
+    return Program(*parts, multiply(device, out, product, summing=summing), workspaces=[temporaries])
 
 
 def build_minus_product(device: DeviceInfo, out: Operand, a: Operand, b: Operand, **terms: Any) -> Program:

@@ -78,6 +78,18 @@ class GemmKernel(enum.IntEnum):
         return self not in (GemmKernel.TRITON, GemmKernel.SM90)
 
 
+class Summing(NamedTuple):
+    """What a factorisation may ask of a product's sums, beyond the contract."""
+
+    least_split: int = 1
+    """A split of the depth makes them round less."""
+    is_unbiased: bool = False
+    """Where the GPU is quick at it, they are taken in float64. Tensor cores' lean one way on sparse operands."""
+
+
+USUAL_SUMMING = Summing()
+
+
 class Sizes(NamedTuple):
     """Of `batch` products of m x k by k x n."""
 

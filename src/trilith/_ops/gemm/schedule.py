@@ -11,14 +11,14 @@ from trilith._jit.kernel import Launch
 from trilith._jit.program import Program
 from trilith._jit.triton_kernel import TritonLaunch, triton_launch
 from trilith._kernels.views import with_tensor_map
-from trilith._ops.gemm.compute_types import compute_type_of
+from trilith._ops.gemm.compute_types import compute_type_of, has_fast_fp64
 from trilith._ops.gemm.kernels.epilogue import Epilogue
 from trilith._ops.gemm.kernels.product import Problem, Schedule, product_kernel
 from trilith._ops.gemm.kernels.ranges import Packing, Planes
 from trilith._ops.gemm.kernels.split_k import REDUCED_COLUMNS, REDUCED_ROWS, split_k_reduce_kernel
 from trilith._ops.gemm.packing import EXACT_PLANES, NOT_PACKED, in_float_vectors, pack
 from trilith._ops.gemm.plan import GemmPlan, Layout, choose_plan, plan_from
-from trilith._ops.gemm.product import GATED_ACTIVATIONS, TERMS, GemmKernel, Product, Sizes
+from trilith._ops.gemm.product import GATED_ACTIVATIONS, TERMS, USUAL_SUMMING, GemmKernel, Product, Sizes, Summing
 from trilith._ops.gemm.sm90_launch import sm90_launch, suits_sm90
 from trilith._ops.gemm.strided_launch import is_transposed, strided_kernels, strided_program
 from trilith._ops.gemm.strided_plan import can_take, least_parts
@@ -44,9 +44,9 @@ def multiply(
     product: Product,
     listed: Listed = (),
     offsets: Operand | None = None,
-    least_split: int = 1,
+    summing: Summing = USUAL_SUMMING,
 ) -> Program:
-    """The product of `a` and `b` as they are, and its epilogue. A split of the depth makes sums round less."""
+    """The product of `a` and `b` as they are, and its epilogue."""
     operands = Operands(out, a=product.a, b=product.b, **{name: getattr(product, name) for name in TERMS})
     (m, n), k = out.shape[-2:], product.b.shape[-2]
     stays_tiny = n * k <= _MAX_ENTRIES_TO_REREAD and can_take(GemmKernel.TINY, Sizes(m, n, k, operands.members))
@@ -55,24 +55,32 @@ def multiply(
     problem = _problem(operands, product, listed, offsets)
 
     sizes = Sizes(problem.rows.value, problem.columns.value, problem.depth.value, operands.members)
-    plan = _plan_for(problem, sizes, product, operands.are_small, not listed, device)
+    plan = _plan_for(problem, sizes, product, operands.are_small, not listed, summing, device)
     width = round_up(sizes.n, ALIGNMENT) if product.plan and not plan._kernel.is_strided else sizes.n
     if plan.split_k > 1 and plan.split_k * sizes.batch * sizes.m * width > _MAX_PARTIAL_SUMS:
         raise ArgumentError(f"plan has split_k {plan.split_k}, but a result this large needs a plan without")
     if plan._kernel is not GemmKernel.TINY:
-        plan = replace(plan, split_k=max(plan.split_k, least_split))
+        plan = replace(plan, split_k=max(plan.split_k, summing.least_split))
     if plan._kernel.is_strided:
         return strided_program(problem, sizes, plan, device)
     return _program_of(problem, sizes, plan, device)
 
 
 def _plan_for(
-    problem: Problem, sizes: Sizes, product: Product, is_small: bool, may_pack: bool, device: DeviceInfo
+    problem: Problem,
+    sizes: Sizes,
+    product: Product,
+    is_small: bool,
+    may_pack: bool,
+    summing: Summing,
+    device: DeviceInfo,
 ) -> GemmPlan:
     """The caller's, unless its kernel cannot take the problem."""
     dtype, precision = product.a.dtype, product.precision
     kernels = {GemmKernel.TRITON, *(kernel for kernel in strided_kernels(problem) if can_take(kernel, sizes))}
     kernels |= {GemmKernel.SM90} if suits_sm90(problem) else set()
+    if summing.is_unbiased and has_fast_fp64(device):
+        kernels, may_pack = kernels - {GemmKernel.BF16X3}, False
     if product.plan:
         plan = plan_from(tuple(product.plan), dtype, precision, device)
         if plan._kernel in kernels and (plan._kernel is not GemmKernel.SIMT or plan.split_k >= least_parts(sizes)):

@@ -13,6 +13,7 @@ from trilith._kernels.launches import WARP
 from trilith._ops.gemm.build import build as gemm
 from trilith._ops.gemm.build import build_minus_product
 from trilith._ops.gemm.geam import build_fill_out
+from trilith._ops.gemm.product import Summing
 from trilith._ops.trsm.build import build as trsm
 from trilith._rounding import divide_up, next_power_of_2
 from trilith._tensor.folding import Operand
@@ -22,8 +23,8 @@ ZERO = Operand(Number(0.0))
 # Wide blocks make better products, but each block's Gram matrix is further work.
 _LEAST_BLOCK, _MOST_BLOCK, _BLOCKS = 128, 2048, 8
 _MAX_PARTIAL_SUMS = 1 << 22
-_LEAST_FOR_A_TRIANGLE = 512  # with fewer reflectors, most of a Gram matrix's tiles touch its diagonal
-_TALL = 8  # rows for each column
+_LEAST_FOR_A_TRIANGLE = 256  # with fewer reflectors, most of a Gram matrix's tiles touch its diagonal
+_TALL, _VERY_TALL = 8, 64  # rows for each column
 
 
 def blocks_of(count: int, is_narrow: bool = False) -> list[range]:
@@ -71,15 +72,22 @@ class Reflectors(NamedTuple):
             gram = room(torch.broadcast_shapes(own.v.shape[:-2], own.tau.shape[:-2]), count)
             if not solved(gram, weights):  # those that share a Gram matrix are not evenly spaced
                 own, gram = self, room(batch, count)
-            triangle = ("upper" if is_transposed else "lower") if count >= _LEAST_FOR_A_TRIANGLE else None
-            summing = own._sums(device, gram, own.v, triangle) + self._replace(v=v_top)._sums(device, weights, top or c)
+            summing = own._gram(device, gram, is_transposed) + self._replace(v=v_top)._sums(device, weights, top or c)
         solving = solved(gram, weights)
         assert solving
         updates = [build_minus_product(device, c_top, v_top, weights.mT, addend=top or c)]
         updates += [build_minus_product(device, c_rest, v_rest, weights.mT)] if c_rest.shape[-2] else []
         return Program(*summing, solving, *updates, workspaces=[workspace])
 
-    def _sums(self, device: DeviceInfo, out: Operand, c: Operand, triangle: str | None = None) -> list[Program]:
+    def _gram(self, device: DeviceInfo, out: Operand, is_transposed: bool) -> list[Program]:
+        """An entry can be carried through a whole chain of reflectors, as in a band. A bias here would then add up."""
+        rows, count = self.v.shape[-2:]
+        triangle = ("upper" if is_transposed else "lower") if count >= _LEAST_FOR_A_TRIANGLE else None
+        return self._sums(device, out, self.v, triangle, is_unbiased=rows < _VERY_TALL * count)
+
+    def _sums(
+        self, device: DeviceInfo, out: Operand, c: Operand, triangle: str | None = None, is_unbiased: bool = False
+    ) -> list[Program]:
         """(D V^T c)^T. Where a split's partial sums would be many, a share of c's columns goes at a time."""
         split, columns = _least_split(self.v.shape[-1], c.dtype), c.shape[-1]
         share = divide_up(columns, split if split * math.prod(out.shape) > _MAX_PARTIAL_SUMS else 1)
@@ -87,7 +95,7 @@ class Reflectors(NamedTuple):
         def from_column(first: int) -> Program:
             own_out, own_c = (each.viewed(lambda x: x[..., first : first + share, :]) for each in (out, c.mT))
             options = {"column_scale": self.tau, "out_triangle": triangle if share == columns else None}
-            return gemm(device, own_out, split, a=own_c, b=self.v, dtype=c.dtype, **options)
+            return gemm(device, own_out, Summing(split, is_unbiased), a=own_c, b=self.v, dtype=c.dtype, **options)
 
         return [*map(from_column, range(0, columns, share))]
 
