@@ -117,9 +117,14 @@ only_reads = writes()
 
 def note(run: Run | None) -> None:
     """Tell the recording of a program; or, with None, of work that a replay would miss."""
-    if _recording.runs is not None:
-        _recording.runs.append(run)
-        _recording.versions += with_versions(run.allocated if run else ())
+    runs = _recording.runs
+    if runs is None or (runs and runs[0] is None):
+        return
+    if run is None:  # no replay will be made, so the call's temporaries need not be kept
+        runs[:], _recording.versions[:] = [None], []
+    else:
+        runs.append(run)
+        _recording.versions += with_versions(run.allocated)
 
 
 def queue(program: Program, device: int, values: tuple[int, ...]) -> None:
