@@ -34,6 +34,8 @@ SYSTEMS = {
     "columns": (A, A @ X, X),
     "least squares": (A[:, :2], X, np.linalg.pinv(A[:, :2]) @ X),
     "the shortest solution": (A[:2], X[:2, 0], np.linalg.pinv(A[:2]) @ X[:2, 0]),
+    "dependent columns": (np.ones((3, 2)), X, np.linalg.pinv(np.ones((3, 2))) @ X),
+    "a rectangle of zeros": (np.zeros((3, 2)), X, np.zeros((2, 2))),
     "least squares for a batch": (A[:, :2], np.stack([X, 0 * X]), np.linalg.pinv(A[:, :2]) @ np.stack([X, 0 * X])),
     "a vector": (A, A @ X[:, 0], X[:, 0]),
     "integers": (A.astype("i4"), (A @ X).astype("i2"), X),
@@ -68,9 +70,21 @@ def test_systems_as_users_store_them(command, name):
     np.testing.assert_allclose(np.load("X.npy"), expected, atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("a", "line"),
+    [
+        (A[:, :2], "2 of 2"),
+        (np.stack([A[:, :2], np.ones((3, 2))]), "1 of 2, for matrix \\[1\\]"),
+        (np.ones((3, 2), "f4"), "1 of 2 in float32 .*--dtype float64\\)"),
+    ],
+    ids=["full", "in a batch", "float32"],
+)
+def test_least_squares_report_the_rank(command, a, line):
+    assert re.search(f"^rank +{line}$", solving(command, a, X[:, 0].astype("f4")).output, re.MULTILINE)
+
+
 REFUSED = {
     "no matrix": (A[0], X, "A.npy: its shape is \\(3,\\), but a matrix"),
-    "dependent columns": (np.ones((3, 2), "f4"), X.astype("f4"), "A is not of full rank in float32"),
     "one unknown that underflows": ((A[:, :2] * [1e30, 1]).astype("f4"), (X * 1e-20).astype("f4"), "beyond the range"),
     "least squares that overflow": (A[:, :2] * 1e-200, X * 1e200, "the solution is beyond the range of float64"),
     "least squares that underflow": (A[:, :2] * 1e200, X * 1e-200, "the solution is beyond the range of float64"),

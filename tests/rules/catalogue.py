@@ -122,7 +122,7 @@ FACTORS_AND_SOLVES = [
     Entry(trilith.geqrf, lambda d: dict(input=d.square()), WIDE),
     solving(trilith.householder_product, by_reflectors),
     solving(trilith.ormqr, lambda d: dict(**by_reflectors(d), other=d.sides(), left=True, transpose=True)),
-    solving(trilith.lstsq, lambda d: dict(A=d.square(), B=d.sides()), factors="A", is_general=True, may_share=("A",)),
+    solving(trilith.lstsq, lambda d: dict(A=d.square(), B=d.sides()), is_spectral=True, may_share=("A",)),
     *spectral(trilith.eigh, lambda d: dict(A=d.spread_triangle(), UPLO="L")),
     *spectral(trilith.eigvalsh, lambda d: dict(A=d.triangle(upper=True), UPLO="U")),
     *spectral(trilith.svd, lambda d: dict(A=d.spread(1).flip(-1), full_matrices=False), is_general=True),

@@ -77,8 +77,7 @@ def test_a_captured_call_is_replayed_on_new_data(make):
 def test_a_form_that_waits_refuses_a_capture_and_names_its_twin(entry):
     call = entry.call(GPU)
     call.rehearse()
-    twin = "geqrf and ormqr" if entry.name == "lstsq" else f"{entry.name}_ex"
-    twin = "check_errors=False" if f"{entry.name}-unchecked" in CATALOGUE else twin
+    twin = "check_errors=False" if f"{entry.name}-unchecked" in CATALOGUE else f"{entry.name}_ex"
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(trilith.TrilithError, match=f"use {twin}"):
         call()
 

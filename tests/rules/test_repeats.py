@@ -34,7 +34,8 @@ def is_one_program(entry, has_out):
     return not (
         entry.waits
         or entry.name.startswith(("gemm_batched", "inverse_", "logdet", "gaussian", "quantize", "det", "slogdet"))
-        or entry.function in (trilith.lu, trilith.pinv, trilith.polar, trilith.svd_ex)  # on the CPU, Vh is copied
+        or entry.function in (trilith.lu, trilith.lstsq, trilith.pinv, trilith.polar)
+        or entry.function is trilith.svd_ex  # on the CPU, Vh is copied
         or (has_out and entry.is_spectral)
         or (has_out and entry.function in (nn.add_, nn.add_positions_, nn.euler_step_))
         or (has_out and entry.name in ("solve_ex", "inv_ex", "lu_solve", "qr", "geqrf", "householder_product", "ormqr"))

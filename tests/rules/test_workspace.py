@@ -6,6 +6,9 @@ import pytest
 import torch
 from rules.catalogue import for_entries
 from rules.draws import Sizes
+from support.plans import forget_plans
+
+import trilith
 
 pytestmark = pytest.mark.usefixtures("recorder")
 
@@ -42,3 +45,9 @@ def test_an_operand_that_the_batch_shares_is_not_copied_for_each_member(request,
     call = one.map(lambda x: x.expand(200, *x.shape[1:]) if x.ndim > 1 and len(x) == 1 else x)
     call = call.map(torch.Tensor.contiguous, [name for name in call.arrays if name not in entry.may_share])
     assert peak_bytes(call) < bytes_in(call.tensors(entry.may_share[:1])) / 4
+
+
+def test_a_first_call_that_cannot_be_replayed_does_not_keep_its_temporaries():
+    a, b = torch.randn(2, 20_000, 40), torch.randn(2, 20_000, 1)
+    forget_plans()
+    assert peak_bytes(lambda: trilith.lstsq(a, b)) <= 8 * bytes_in([a, b])

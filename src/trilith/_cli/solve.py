@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 import typer
@@ -26,13 +26,19 @@ from trilith._cli.matrices import (
     timed,
     working_type,
 )
-from trilith._errors import SingularMatrixError
 from trilith._tensor.layouts import broadcast_batch
 from trilith.linalg._general import is_taken_for_vectors
 
 _CHECKED_BYTES = 8  # errors are measured in float64
 _PERTURBATIONS = 4
 _NO_DIGIT_IS_RIGHT = 0.1
+
+
+class _Outcome(NamedTuple):
+    x: Tensor
+    seconds: float
+    errors: dict[str, Tensor]
+    ranks: Tensor | None = None
 
 
 def solve(
@@ -65,14 +71,23 @@ def solve(
     _check_entries(a, working, a_file)
     _check_entries(b, working, b_file)
     b, unfolded = _folded(a, b[..., None] if is_taken_for_vectors(b.shape, a) else b)
-    x, seconds, errors = (_by_lu if a.shape[-1] == a.shape[-2] else _by_qr)(a, b, working, a_file)
+    x, seconds, errors, ranks = (_by_lu if a.shape[-1] == a.shape[-2] else _by_least_squares)(a, b, working, a_file)
     solution = unfolded(x).reshape(shape).contiguous()
     files.write(output, "X", solution.cpu())
     remark_if_no_gpu(device)
     report(solution, seconds, **errors)
+    if ranks is not None and ranks.numel():
+        _report_rank(ranks, min(a.shape[-2:]), working)
 
 
-def _by_lu(a: Tensor, b: Tensor, working: torch.dtype, file: Path) -> tuple[Tensor, float, dict[str, Tensor]]:
+def _report_rank(ranks: Tensor, full: int, working: torch.dtype) -> None:
+    """The least, and whose it is."""
+    least = int(ranks.min())
+    where = f", for {name_matrix(at)}" if least < full and (at := first_index(ranks == least)) else ""
+    typer.echo(f"rank            {least} of {full}{where}{hint_for(working) if least < full else ''}")
+
+
+def _by_lu(a: Tensor, b: Tensor, working: torch.dtype, file: Path) -> _Outcome:
     matrices, sides = a.to(working), b.to(working)
     (x, info), seconds = timed(lambda: linalg.solve_ex(matrices, sides), a.device)
     if (at := first_index(info != 0)) is not None:
@@ -80,22 +95,19 @@ def _by_lu(a: Tensor, b: Tensor, working: torch.dtype, file: Path) -> tuple[Tens
         raise CommandError(f"{file}: {name_matrix(at)} {problem}{hint_for(working)}")
     backward, estimated = _errors(a.double(), b.double(), x, matrices)
     _refuse_meaningless(x, b, backward, estimated, file)
-    return x, seconds, {"backward": backward, "estimated": estimated}
+    return _Outcome(x, seconds, {"backward": backward, "estimated": estimated})
 
 
-def _by_qr(a: Tensor, b: Tensor, working: torch.dtype, file: Path) -> tuple[Tensor, float, dict[str, Tensor]]:
+def _by_least_squares(a: Tensor, b: Tensor, working: torch.dtype, file: Path) -> _Outcome:
     """The residual error is each column's, as a share of its right-hand side's norm."""
     matrices, sides = a.to(working), b.to(working)
-    try:
-        fit, seconds = timed(lambda: linalg.lstsq(matrices, sides), a.device)
-    except SingularMatrixError as error:
-        raise CommandError(f"{file}: {str(error).partition(': ')[2].partition(',')[0]}{hint_for(working)}") from error
+    fit, seconds = timed(lambda: linalg.lstsq(matrices, sides), a.device)
     x, unit = fit.solution, _largest(b.double())[..., None, :] if b.numel() else 1
     residual, whole = ((each / unit).norm(dim=-2) for each in (b - a.double() @ x.double(), b.double()))
     errors = (residual / whole).masked_fill(~b.any(-2), 0)
     if (x.numel() and b.numel() and _has_underflowed(x, a.double(), b.double())) or not errors.isfinite().all():
         raise CommandError(f"{file}: the solution is beyond the range of {torch.finfo(working).dtype}")
-    return x, seconds, {"residual": errors}
+    return _Outcome(x, seconds, {"residual": errors}, fit.rank)
 
 
 def _has_underflowed(x: Tensor, a: Tensor, b: Tensor) -> bool:

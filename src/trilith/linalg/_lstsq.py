@@ -1,9 +1,9 @@
-"""Least squares, by QR."""
+"""Least squares at any rank, by the QR factorisations of two factors that have full rank."""
 
 import math
-from functools import partial
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,16 +13,14 @@ from trilith._tensor.checks import Array, as_input, as_operand
 from trilith._tensor.dtypes import WIDE_TYPES
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import note, only_reads
-from trilith._torch.library import on_own_shards
 from trilith._torch.operation import Operation, Result
-from trilith.linalg._failures import SINGULAR
-from trilith.linalg._formulas import constant_factors, minus, outer_operands, product, transposed_if
+from trilith.linalg._formulas import constant_factors, minus, outer_operands, product
 from trilith.linalg._general import is_taken_for_vectors
-from trilith.linalg._rank import is_deficient
-from trilith.linalg._reflectors import GEQRF, ORMQR, times_q
-from trilith.linalg._solves import SOLVE_TRIANGULAR, as_right_hand_side, solution_of
+from trilith.linalg._graded import PivotedQr, graded_qr
+from trilith.linalg._rank import rank_factors
+from trilith.linalg._solves import as_right_hand_side, solution_of
 
-_DEFICIENT = SINGULAR._replace(problem="A is not of full rank, to working precision or by rcond")
+_SIDE = len(PivotedQr._fields)
 
 
 class LstsqResult(NamedTuple):
@@ -34,23 +32,18 @@ class LstsqResult(NamedTuple):
     rank: Tensor
     """int64, of A's batch shape."""
     singular_values: Tensor
-    """Empty."""
+    """A's, in falling order, if there is an `rcond`. Otherwise it is empty. As in PyTorch, it has no derivative."""
 
 
 @only_reads
 def lstsq(A: Array, B: Array, rcond: float | None = None) -> LstsqResult:
-    """Return the shortest `X` that minimises the norm of `A @ X - B`, column by column.
-
-    This waits for the GPU, to learn whether to raise.
+    """Return the shortest `X` that minimises the norm of `A @ X - B`, at any rank. This never waits for the GPU.
 
     Args:
-        A: float32 or float64, of shape (..., m, n). Its rank is judged with its columns scaled to unit norm; or its
-            rows, if there are fewer of those.
+        A: float32 or float64, of shape (..., m, n). Without `rcond`, its rank is judged with its columns scaled to unit
+            norm, so their units do not matter. Inf or NaN gives NaN.
         B: (..., m, k), with a batch that broadcasts with that of `A`; or vectors: (m,), or of shape `A.shape[:-1]`.
-        rcond: Also count singular values of `A` itself as zero, below this share of the largest.
-
-    Raises:
-        SingularMatrixError: An estimate of the condition number shows that the rank is not full.
+        rcond: Judge `A` as it is: singular values up to this share of the largest are zero. A negative one means eps.
     """
     if rcond is not None and (isinstance(rcond, bool) or not isinstance(rcond, Real) or math.isnan(rcond)):
         raise ArgumentError(f"rcond is {rcond!r}, but a number or None is needed")
@@ -58,75 +51,106 @@ def lstsq(A: Array, B: Array, rcond: float | None = None) -> LstsqResult:
     are_vectors, (rows, columns) = is_taken_for_vectors(given.shape, a), a.shape[-2:]
     b = as_right_hand_side(given[..., None] if are_vectors else given, "A", a.mT)
     note(None)
-    tall = transposed_if(rows < columns, a)
-    *factors, info = constant_factors(_factored, tall, None if rcond is None else float(rcond))
-    _DEFICIENT.raise_first(info, "lstsq", "geqrf and ormqr")
-    x = _BY_PSEUDOINVERSE(tall, *factors, b, rows < columns)
+    share = None if rcond is None else torch.finfo(a.dtype).eps if rcond < 0 else float(rcond)
+    *factors, values, rank = constant_factors(_FACTORED, a, share)
+    x = _BY_PSEUDOINVERSE(a, b, rank[..., None, None], *factors)
     residuals = (product(a, x) - b).square().sum(-2) if rows > columns else a.new_empty(0)
-    rank = a.new_full(a.shape[:-2], min(rows, columns), dtype=torch.int64)
-    return LstsqResult(x[..., 0] if are_vectors else x, residuals, rank, a.new_empty(0))
+    values = a.new_empty(0) if rcond is None else values.contiguous()
+    return LstsqResult(x[..., 0] if are_vectors else x, residuals, rank, values)
 
 
-def _factored(tall: Tensor, rcond: float | None) -> tuple[Tensor, ...]:
-    """With each column over a power of two, so that R is well within range. Those and tau are rows."""
-    scales = on_own_shards(_column_scales, tall)
-    packed, tau = GEQRF(scaled := tall / scales)
-    factors = packed, tau[..., None, :], scales
-    return *factors, on_own_shards(partial(is_deficient, rcond=rcond), scaled, *factors)
+def _factor_layouts(a: Tensor, **_: float | None) -> dict[str, Result]:
+    *batch, rows, columns = a.shape
+    count = min(rows, columns)
+
+    def side(name: str, length: int) -> dict[str, Result]:
+        return {
+            f"{name}_scales": Result((*batch, length, 1), a.dtype),
+            f"{name}_pivots": Result((*batch, count, 1), torch.int32),
+            f"{name}_packed": Result((*batch, length, count), a.dtype, is_column_major=True),
+            f"{name}_tau": Result((*batch, 1, count), a.dtype),
+        }
+
+    middle = {"middle": Result((*batch, count, count), a.dtype)}
+    verdict = {"values": Result((*batch, count), a.dtype), "rank": Result(batch, torch.int64)}
+    return side("left", rows) | side("right", columns) | middle | verdict
 
 
-def _column_scales(tall: Tensor) -> Tensor:
-    """NaN for a column that is not finite."""
-    if not tall.shape[-1]:
-        return tall.new_empty(*tall.shape[:-2], 1, 0)
-    sizes = torch.linalg.vector_norm(tall, torch.inf, -2, keepdim=True)
-    scales: Tensor = (sizes / (2 * sizes.frexp().mantissa)).masked_fill(sizes == 0, 1)
-    return scales
+def _factored(a: Tensor, rcond: float | None = None) -> Sequence[Tensor]:
+    """The pseudoinverse is right^+T @ middle @ left^+."""
+    if not a.numel():
+        return tuple(layout.allocate(a).fill_(name != "rank") for name, layout in _factor_layouts(a).items())
+    left, right, kept, values = rank_factors(a, rcond)
+    of_left, left_change = graded_qr(left, kept, may_unweight=False)
+    del left
+    of_right, right_change = graded_qr(right, kept, may_unweight=True)  # a good fit comes before a short solution
+    middle = product(right_change.mT, left_change)
+    return *of_left, *of_right, middle, values[..., 0, :].contiguous(), kept.sum((-2, -1))
 
 
-def _solved(tall: Tensor, packed: Tensor, tau: Tensor, scales: Tensor, b: Tensor, is_wide: bool) -> Tensor:
-    r = packed[..., : packed.shape[-1], :]
-    if is_wide:
-        return times_q(packed, tau, SOLVE_TRIANGULAR(r.mT, b / scales.mT, False, True, False))
-    x: Tensor = SOLVE_TRIANGULAR(r, ORMQR(packed, tau, b, True, True)[..., : r.shape[-1], :], True, True, False)
-    return x.div_(scales.mT)
+def _solved(a: Tensor, b: Tensor, rank: Tensor, middle: Tensor, **sides: Tensor) -> Tensor:
+    left, right = (PivotedQr(*(sides[f"{side}_{name}"] for name in PivotedQr._fields)) for side in ("left", "right"))
+    return right.shortest(product(middle, left.fitted(b)))
 
 
-def _layout(packed: Tensor, b: Tensor, is_wide: bool, **_: Tensor) -> dict[str, Result]:
-    shape = *solution_of(packed, b).shape[:-2], packed.shape[-2 if is_wide else -1], b.shape[-1]
-    return {"out": Result(shape, b.dtype, is_column_major=True)}
+def _solution_layout(a: Tensor, b: Tensor, **_: Tensor) -> dict[str, Result]:
+    return {"out": Result((*solution_of(a, b).shape[:-2], a.shape[-1], b.shape[-1]), b.dtype, is_column_major=True)}
 
 
-def _tangent(tangents: Changes, x: Tensor, b: Tensor, tall: Tensor, *rest: Any) -> Tensor:
-    """Golub and Pereyra's formula. At full rank one of its two projections is zero."""
-    times, is_wide = partial(_BY_PSEUDOINVERSE, tall, *rest[:-1]), rest[-1]
-    if tangents[0] is None:
-        return minus(times(tangents[4], is_wide), None)
-    a, of_a = (transposed_if(is_wide, each) for each in (tall, tangents[0]))
-    side = minus(tangents[4], product(of_a, x))
-    if is_wide:
-        turn = product(of_a.mT, times(x, False))
-        return minus(turn, times(product(a, turn) - side, True))
-    return minus(times(side + times(product(of_a.mT, b - product(a, x)), True), False), None)
+class _Pseudoinverse:
+    """Products with it, which are differentiable in the matrix."""
+
+    def __init__(self, a: Tensor, rank: Tensor, *factors: Tensor) -> None:
+        self._a, self._rank, self._factors = a, rank, factors
+        # At full rank a projection is zero, and computing it would only add its rounding errors.
+        self.has_residual, self.has_null_space = rank < a.shape[-2], rank < a.shape[-1]
+
+    def times(self, b: Tensor) -> Tensor:
+        x: Tensor = _BY_PSEUDOINVERSE(self._a, b, self._rank, *self._factors)
+        return x
+
+    def transposed_times(self, b: Tensor) -> Tensor:
+        left, right, middle = self._factors[:_SIDE], self._factors[_SIDE:-1], self._factors[-1]
+        x: Tensor = _BY_PSEUDOINVERSE(self._a.mT, b, self._rank, *right, *left, middle.mT)
+        return x
 
 
-def _gradients(wanted: Wanted, gradient: Tensor, x: Tensor, b: Tensor, tall: Tensor, *rest: Any) -> Changes:
+def _tangent(tangents: Changes, x: Tensor, a: Tensor, b: Tensor, *rest: Tensor) -> Tensor:
+    """Golub and Pereyra's formula."""
+    inverse, (of_a, of_b) = _Pseudoinverse(a, *rest), tangents[:2]
+    if of_a is None:
+        return inverse.times(minus(of_b, None))
+    turn = product(of_a.mT, inverse.transposed_times(x * inverse.has_null_space))
+    tilt = inverse.transposed_times(product(of_a.mT, (b - product(a, x)) * inverse.has_residual))
+    return inverse.times(minus(of_b, product(of_a, x)) + tilt - product(a, turn)) + turn
+
+
+def _gradients(wanted: Wanted, gradient: Tensor, x: Tensor, a: Tensor, b: Tensor, *rest: Tensor) -> Changes:
     """The adjoint of `_tangent`."""
-    times, is_wide = partial(_BY_PSEUDOINVERSE, tall, *rest[:-1]), rest[-1]
-    a = transposed_if(is_wide, tall)
-    y = times(gradient, not is_wide)
+    inverse = _Pseudoinverse(a, *rest)
+    y = inverse.transposed_times(gradient)
     if not wanted[0]:
-        return None, None, None, None, y
-    left, right = (times(x, False), gradient - product(a.mT, y)) if is_wide else (b - product(a, x), times(y, False))
-    of_a = product(*outer_operands(torch.cat([left, -y], -1), torch.cat([right, x], -1), a))
-    return transposed_if(is_wide, of_a), None, None, None, y
+        return None, y
+    left = -y, b - product(a, x), inverse.transposed_times(x * inverse.has_null_space)
+    right = x, inverse.times(y * inverse.has_residual), gradient - product(a.mT, y)
+    return product(*outer_operands(torch.cat(left, -1), torch.cat(right, -1), a)), y
 
 
-_BY_PSEUDOINVERSE: Operation = Operation(  # of `tall`, or of its transpose. Derivatives go to that, and not its factors
+_FACTORS = ", ".join(
+    [*(f"Tensor {side}_{name}" for side in ("left", "right") for name in PivotedQr._fields), "Tensor middle"]
+)
+_FACTORED = Operation(
+    name="lstsq_factors",
+    schema=f"(Tensor a, float? rcond) -> ({_FACTORS}, Tensor values, Tensor rank)",
+    results=_factor_layouts,
+    reference=_factored,
+    build=None,
+)
+_BY_PSEUDOINVERSE: Operation = Operation(  # derivatives go to the matrix, and not to its factors
     name="lstsq",
-    schema="(Tensor tall, Tensor packed, Tensor tau, Tensor scales, Tensor b, bool is_wide) -> Tensor",
-    results=_layout,
+    schema=f"(Tensor a, Tensor b, Tensor rank, {_FACTORS}) -> Tensor",
+    results=_solution_layout,
     reference=_solved,
     build=None,
-    derivatives=Derivatives(lambda x, *given: (x, given[4], *given[:4], given[5]), _gradients, _tangent),
+    derivatives=Derivatives(lambda x, *given: (x, *given), _gradients, _tangent),
 )

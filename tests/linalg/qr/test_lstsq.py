@@ -1,4 +1,6 @@
-"""Least squares: its error beside LAPACK's, and its verdict on the rank."""
+"""Least squares: its error beside LAPACK's, its verdict on the rank, and exact answers where LAPACK has none."""
+
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -40,6 +42,29 @@ def test_the_error_is_at_most_twice_lapack_s(device, condition):
     assert (ours - exact).norm(dim=1).mean() <= 2 * (theirs - exact).norm(dim=1).mean()
 
 
+def integers(*shape):
+    return torch.randint(-9, 10, shape).double()
+
+
+def powers_of_two(*shape, bits):
+    return 2.0 ** torch.randint(-bits // 2, bits // 2 + 1, shape).double()
+
+
+def mean_error(x, exact):
+    return ((x.cpu() - exact).norm(dim=-2) / exact.norm(dim=-2)).mean()
+
+
+@pytest.mark.parametrize("bits", [0, 8])
+@pytest.mark.parametrize(("rows", "rank", "columns"), [(8, 3, 5), (40, 9, 16), (16, 15, 16), (16, 9, 40)])
+def test_the_error_at_a_lower_rank_is_at_most_twice_gelsd_s(any_device, rows, rank, columns, bits):
+    left, right = integers(24, rows, rank), integers(24, rank, columns) * powers_of_two(24, 1, columns, bits=bits)
+    a, b = (left @ right).float(), torch.randn(24, rows, 1)
+    exact = torch.linalg.pinv(right) @ torch.linalg.pinv(left) @ b.double()
+    ours = trilith.lstsq(a.to(any_device), b.to(any_device))
+    assert (ours.rank == rank).all()
+    assert mean_error(ours.solution, exact) <= 2 * mean_error(torch.linalg.lstsq(a, b, driver="gelsd").solution, exact)
+
+
 def test_units_do_not_matter(any_device):
     a, b, units = torch.randn(50, 6), torch.randn(50, 1), torch.tensor([1e25, 1, 1e-25, 1e10, 1e-25, 1e25])
     x = trilith.lstsq((a * units).to(any_device), b.to(any_device)).solution.cpu()
@@ -60,36 +85,166 @@ DEPENDENT = {
 }
 
 
+def check_rank_and_solution(a, rank, device, tolerance=100):
+    """The oracle is gelsd in float64, on columns of one size: so the fits are compared, and not their unknowns."""
+    b, unit = torch.randn_like(a[..., :1]), a.double() / a.double().norm(dim=-2, keepdim=True).clamp(min=1e-300)
+    fit = trilith.lstsq(a.to(device), b.to(device))
+    assert fit.rank.tolist() == rank
+    expected = unit @ torch.linalg.lstsq(unit, b.double(), rcond=1e-5, driver="gelsd").solution
+    error = (a.double() @ fit.solution.cpu().double() - expected).norm(dim=-2) / b.norm(dim=-2)
+    assert error.max() < tolerance * torch.finfo(a.dtype).eps
+
+
 @pytest.mark.parametrize("name", DEPENDENT)
 @pytest.mark.parametrize("rows", [8, 600, pytest.param(1_000_000, marks=pytest.mark.gpu)])
-def test_dependent_columns_are_refused(any_device, dtype, name, rows):
+def test_dependent_columns_and_rows_are_found(any_device, dtype, name, rows):
     if rows > 1000 and any_device.type == "cpu":
         pytest.skip("too large for the emulator")
     a = torch.randn(2, rows, 6, dtype=dtype)
     DEPENDENT[name](a[1])
-    for each in (a, a.mT):
-        with pytest.raises(torch.linalg.LinAlgError, match=r"\(Batch element 1\): A is not of full rank"):
-            trilith.lstsq(each.to(any_device), each[..., :1].to(any_device))
+    check_rank_and_solution(a, [6, 5], any_device, 1000)
+    assert trilith.lstsq(a.mT.to(any_device), a.mT[..., :1].to(any_device)).rank.tolist() == [6, 5]
 
 
-@pytest.mark.parametrize("shape", [(500, 20), (1000, 35), (10_000, 6)], ids=str)
-def test_constant_columns_are_refused_however_their_sums_round(any_device, dtype, shape):
+@pytest.mark.parametrize("shape", [(500, 20), (1000, 35), (10_000, 6), (200_000, 6)], ids=str)
+def test_constant_columns_are_found_however_their_sums_round(any_device, dtype, shape, request):
+    if shape[0] > 10_000 and "emulator" in request.node.name:
+        pytest.skip("too large for the emulator")
     twice, one_hot = torch.randn(2, *shape, dtype=dtype)
     twice[:, 0] = twice[:, -1] = 1
     one_hot_and_intercept(one_hot)
-    for a in (twice, one_hot.roll(-2, 1)):
-        with pytest.raises(trilith.SingularMatrixError):
-            trilith.lstsq(a.to(any_device), torch.randn(len(a), dtype=dtype, device=any_device))
+    check_rank_and_solution(torch.stack([twice, one_hot.roll(-2, 1)]), [shape[1] - 1] * 2, any_device)
+
+
+def test_a_weak_direction_of_a_tall_matrix_is_kept_beside_a_dependent_one(quick_device):
+    a = torch.randn(200_000, 6)
+    one_hot_and_intercept(a)
+    a[:, 4] = a[:, 3] + 1e-5 * a[:, 4]
+    fit = trilith.lstsq(a.to(quick_device), (a[:, 4] - a[:, 3]).to(quick_device))
+    assert fit.rank == 5
+    assert_close(fit.solution.cpu(), torch.tensor([0.0, 0, 0, -1, 1, 0]), atol=0.05, rtol=0)
+
+
+def in_fractions(matrix):
+    return np.vectorize(Fraction)(matrix.double().numpy())
+
+
+def solved_exactly(positive_definite, b):
+    both = np.concatenate([positive_definite, b], 1)
+    for step in range(len(both)):
+        row = both[step] / both[step, step]
+        both -= np.outer(both[:, step], row)
+        both[step] = row
+    return both[:, len(both) :]
+
+
+def exact_solution(left, right, b):
+    """For the matrix `left @ right`, whose factors have full rank."""
+    left, right, b = map(in_fractions, (left, right, b))
+    x = right.T @ solved_exactly(right @ right.T, solved_exactly(left.T @ left, left.T @ b))
+    return torch.tensor(x.astype(float))
+
+
+def three_groups(unit):
+    """Each has dependent columns, and units of its own."""
+    right = torch.block_diag(torch.tensor([[1.0, 0, 1], [0, 1, 2]]), torch.tensor([1.0, 3]), torch.tensor([1.0, -1]))
+    return integers(30, 4), (right * unit ** torch.tensor([0, 0, 0, -1, -1, 1, 1]).double()).roll(2, 1)
+
+
+def one_hot_and_a_feature(unit):
+    left = torch.cat([torch.eye(3)[torch.arange(30) % 3], integers(30, 1)], 1)
+    return left, torch.block_diag(
+        torch.cat([torch.eye(3), torch.ones(3, 1)], 1).double(), torch.ones(1).double() / unit
+    )
+
+
+def heavy_rows(count, change=lambda rows: None):
+    def draw(weight):
+        a = torch.randn(30, 6).double()
+        change(a[:count].mul_(weight))
+        return a[torch.randperm(30)], torch.eye(6).double()
+
+    return draw
+
+
+def transposed(draw):
+    return lambda weight: tuple(each.mT for each in draw(weight))[::-1]
+
+
+def spread_rows(weight):
+    return torch.randn(14, 6) * powers_of_two(14, 1, bits=2 * int(np.log2(weight))), torch.eye(6).double()
+
+
+HEAVY = {
+    "few": heavy_rows(3),
+    "sparse": heavy_rows(2, lambda rows: rows[:, :3].zero_()),
+    "repeated": heavy_rows(3, lambda rows: rows[1:].copy_(rows[0])),
+    "many, of a lower rank": heavy_rows(22, lambda rows: (rows[:, :2].zero_(), rows[:, 2].copy_(rows[:, 3]))),
+    "of every size": spread_rows,
+}
+UNITS = {"three groups": three_groups, "one-hot and a feature": one_hot_and_a_feature}
+UNITS |= {f"wide, {name}": transposed(draw) for name, draw in HEAVY.items()}
+
+
+def beside_exact(draw, b_for, device, dtype, ratios=()):
+    """Our solutions, the exact ones and the matrices, also for ratios just beyond the type's digits and far beyond."""
+    factors = [draw(ratio) for ratio in (*ratios, 4 / torch.finfo(dtype).eps, 2.0**60)]
+    a = torch.stack([left @ right for left, right in factors])
+    b = b_for(a).to(dtype)
+    fit = trilith.lstsq(a.to(device, dtype), b.to(device))
+    assert (fit.rank == len(factors[0][1])).all()
+    exact = torch.stack([exact_solution(*pair, side) for pair, side in zip(factors, b, strict=True)])
+    return fit.solution.cpu().double(), exact, a
+
+
+@pytest.mark.parametrize("name", UNITS)
+def test_the_solution_is_shortest_in_the_caller_s_units(any_device, dtype, name):
+    x, exact, a = beside_exact(UNITS[name], lambda a: torch.randn_like(a[..., :1]), any_device, dtype, [2.0**12])
+    for units in (1, a.norm(dim=-2)[..., None]):  # so that neither the large unknowns hide errors, nor the small
+        assert mean_error(x * units, exact * units) < 300 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("name", HEAVY)
+def test_light_rows_decide_what_heavy_ones_leave_open(any_device, dtype, name):
+    def sides(a):
+        return a @ normal(6, 1) + 0.1 * a.norm(dim=-1, keepdim=True) * torch.randn_like(a[..., :1])
+
+    x, exact, _ = beside_exact(HEAVY[name], sides, any_device, dtype)
+    assert mean_error(x, exact) < 300 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("end", [0.1, 1, 10, 100])
+@pytest.mark.parametrize("terms", [12, 16])
+def test_a_polynomial_of_too_many_terms_still_fits(quick_device, end, terms):
+    t = torch.linspace(0, 1, 300)[:, None]
+    a, b = ((end * t) ** torch.arange(terms)).to(quick_device), torch.sin(6 * t).to(quick_device)
+    fit = trilith.lstsq(a, b)
+    assert fit.rank < terms
+    assert fit.residuals.sqrt() < 0.02 * b.norm()
+
+
+def test_rows_that_centring_made_small_are_not_taken_for_light_ones(quick_device):
+    celsius = 15 + 10 * torch.randn(10_000, 1)
+    a = torch.cat([celsius, 1.8 * celsius + 32], 1).to(quick_device)
+    assert trilith.lstsq(a - a.double().mean(0).float(), a).rank == 1
 
 
 def test_the_ends_of_the_range(any_device):
-    ones = torch.ones(20, 1, device=any_device)
-    assert trilith.lstsq(1e38 * ones, 1e36 * ones).solution.item() == pytest.approx(0.01)
+    ones = torch.ones(20, 2, device=any_device)
+    assert trilith.lstsq(1e38 * ones[:, :1], 1e36 * ones[:, 0]).solution.item() == pytest.approx(0.01)
+    assert trilith.lstsq(1e38 * ones, 1e36 * ones[:, 0]).solution.tolist() == pytest.approx([0.005] * 2)
     a = torch.randn(5, 40, 3, device=any_device).mul(4).round()
     a[..., 2] = 3 * a[..., 1]
-    for each in a * 2.0**-140:
-        with pytest.raises(trilith.SingularMatrixError):
-            trilith.lstsq(each, each[:, :1])
+    fit = trilith.lstsq(a * 2.0**-140, a[..., 2:] * 2.0**-100)
+    assert (fit.rank == 2).all()
+    assert_close(fit.solution.cpu() / 2.0**40, torch.tensor([[0], [0.3], [0.9]]).expand(5, 3, 1))
+
+
+@pytest.mark.parametrize("rcond", [None, 0.1])
+@pytest.mark.parametrize("shape", [(5, 3), (3, 5), (0, 3), (3, 0)], ids=str)
+def test_a_matrix_of_zeros_or_of_nothing_gives_zeros(any_device, shape, rcond):
+    fit = trilith.lstsq(torch.zeros(shape, device=any_device), torch.ones(shape[0], 2, device=any_device), rcond)
+    assert (fit.solution.tolist(), fit.rank.item()) == ([[0, 0]] * shape[1], 0)
 
 
 def test_a_tiny_rcond_of_numpy_s_type():
@@ -97,18 +252,27 @@ def test_a_tiny_rcond_of_numpy_s_type():
     assert_close(trilith.lstsq(a, a[:, 1], rcond=np.float32(1e-30)).solution, torch.tensor([0.0, 1]))
 
 
-def test_rcond_judges_the_matrix_in_its_own_units():
-    a = torch.linalg.qr(normal(300, 200)).Q * torch.linspace(1, 0.1, 200)
-    assert_close(trilith.lstsq(a, a[:, 0], rcond=0.05).solution, torch.eye(200, dtype=a.dtype)[0])
-    with pytest.raises(trilith.SingularMatrixError):
-        trilith.lstsq(a, a[:, 0], rcond=0.2)
+@pytest.mark.parametrize("rcond", [-1, 0.003, 0.2])
+@pytest.mark.parametrize("shape", [(2, 20, 8), (2, 8, 20)], ids=str)
+def test_rcond_means_what_it_does_to_gelsd(any_device, shape, rcond):
+    a, b = normal(*shape) * torch.logspace(0, -8, shape[-1]), normal(*shape[:-1], 2)
+    ours, theirs = (
+        trilith.lstsq(a.to(any_device), b.to(any_device), rcond),
+        torch.linalg.lstsq(a, b, rcond, driver="gelsd"),
+    )
+    assert_close((ours[0], *ours[2:]), (theirs[0], *theirs[2:]), check_device=False, rtol=1e-6, atol=1e-12)
 
 
+@pytest.mark.parametrize("rcond", [None, 0.01])
+@pytest.mark.parametrize("shape", [(9, 4), (4, 9)], ids=str)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_what_is_not_finite_gives_nan(any_device, value):
-    a = torch.randn(2, 9, 4, device=any_device).triu()
+def test_what_is_not_finite_gives_nan(any_device, value, shape, rcond):
+    a = torch.randn(2, *shape, device=any_device).triu()
     a[0, 0, 0] = value
-    assert trilith.lstsq(a, torch.ones_like(a)).solution.isnan().flatten(1).any(1).tolist() == [True, False]
+    fit = trilith.lstsq(a, torch.ones_like(a), rcond)
+    assert fit.solution[0].isnan().all()
+    assert fit.solution[1].isfinite().all()
+    assert fit.rank[0] == 0
 
 
 @pytest.mark.parametrize("shape", [(5, 3), (3, 5)], ids=str)
@@ -116,3 +280,13 @@ def test_derivatives_of_two_orders(shape):
     inputs = [x.requires_grad_() for x in (normal(*shape), normal(2, shape[0], 2))]
     assert gradcheck(lambda *x: trilith.lstsq(*x)[:2], inputs, check_forward_ad=True, check_batched_grad=False)
     assert gradgradcheck(lambda *x: trilith.lstsq(*x).solution, inputs, check_fwd_over_rev=True)
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (3, 5)], ids=str)
+def test_derivatives_at_a_lower_rank(shape):
+    def solution(left, right, b):
+        return trilith.lstsq(left @ right, b).solution
+
+    inputs = [x.requires_grad_() for x in (normal(shape[0], 2), normal(2, shape[1]), normal(shape[0], 2))]
+    assert gradcheck(solution, inputs, check_forward_ad=True, check_batched_grad=False)
+    assert gradgradcheck(solution, inputs, check_fwd_over_rev=True)
