@@ -70,10 +70,22 @@ def graded_qr(factor: Factor, kept: Tensor, may_unweight: bool) -> tuple[Pivoted
         weights, is_graded = weights / scales, is_graded & ~is_lost
     del lu
     echelon = LASWP(echelon.where(is_graded, weights * basis), pivots, False)
-    packed, tau = GEQRF(echelon)
-    packed.diagonal(dim1=-2, dim2=-1).masked_fill_(~kept[..., 0, :], 1)
     change = change.where(is_graded, identity_like(change)).mul_(kept / unit)
-    return PivotedQr(scales, pivots, packed, tau[..., None, :]), change
+    return PivotedQr(scales, pivots, *_reflectors(echelon, kept)), change
+
+
+def even_qr(factor: Factor, kept: Tensor) -> tuple[PivotedQr, Tensor]:
+    """The same with far less work, where all weights are known to be equal."""
+    basis, weights, unit, _ = factor
+    pivots = torch.ones_like(kept, dtype=torch.int32).cumsum_(-1).view(*kept.mT.shape)
+    change = (kept / unit)[..., 0, :].diag_embed()
+    return PivotedQr(torch.ones_like(weights), pivots, *_reflectors(weights * basis, kept)), change
+
+
+def _reflectors(tall: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+    packed, tau = GEQRF(tall)
+    packed.diagonal(dim1=-2, dim2=-1).masked_fill_(~kept[..., 0, :], 1)
+    return packed, tau[..., None, :]
 
 
 class _Elimination:

@@ -16,7 +16,7 @@ from trilith._torch.call_cache import note, only_reads
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._formulas import constant_factors, minus, outer_operands, product
 from trilith.linalg._general import is_taken_for_vectors
-from trilith.linalg._graded import PivotedQr, graded_qr
+from trilith.linalg._graded import PivotedQr, even_qr, graded_qr
 from trilith.linalg._rank import rank_factors
 from trilith.linalg._solves import as_right_hand_side, solution_of
 
@@ -81,9 +81,10 @@ def _factored(a: Tensor, rcond: float | None = None) -> Sequence[Tensor]:
     if not a.numel():
         return tuple(layout.allocate(a).fill_(name != "rank") for name, layout in _factor_layouts(a).items())
     left, right, kept, values = rank_factors(a, rcond)
-    of_left, left_change = graded_qr(left, kept, may_unweight=False)
+    of_left, left_change = graded_qr(left, kept, may_unweight=False) if rcond is None else even_qr(left, kept)
     del left
-    of_right, right_change = graded_qr(right, kept, may_unweight=True)  # a good fit comes before a short solution
+    # A good fit comes before a short solution, so only the unknowns' weights may be given up.
+    of_right, right_change = graded_qr(right, kept, may_unweight=True) if rcond is None else even_qr(right, kept)
     middle = product(right_change.mT, left_change)
     return *of_left, *of_right, middle, values[..., 0, :].contiguous(), kept.sum((-2, -1))
 

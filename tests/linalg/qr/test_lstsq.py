@@ -290,3 +290,14 @@ def test_derivatives_at_a_lower_rank(shape):
     inputs = [x.requires_grad_() for x in (normal(shape[0], 2), normal(2, shape[1]), normal(shape[0], 2))]
     assert gradcheck(solution, inputs, check_forward_ad=True, check_batched_grad=False)
     assert gradgradcheck(solution, inputs, check_fwd_over_rev=True)
+
+
+@pytest.mark.parametrize("rcond", [None, 1e-6])
+@pytest.mark.parametrize("shape", [(2, 7, 4), (2, 4, 7)], ids=str)
+def test_a_compiled_call_at_a_lower_rank(quick_device, shape, rcond):
+    a, b = (integers(*shape[:-1], 2) @ integers(2, shape[-1])).to(quick_device), normal(*shape[:-1], 3).to(quick_device)
+    outcomes = []
+    for function in (trilith.lstsq, torch.compile(trilith.lstsq, fullgraph=True)):
+        fit = function(own := a.clone().requires_grad_(), b, rcond)
+        outcomes.append((*fit, *torch.autograd.grad(fit.solution.sum(), own)))
+    assert_close(*outcomes)
