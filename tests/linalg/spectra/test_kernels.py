@@ -106,6 +106,26 @@ def test_sweeps_converge_quickly_on_equal_singular_values(emulator):
     assert_contract(dict(enumerate(a)), False, "cpu")
 
 
+def test_sweeps_converge_quickly_on_exactly_singular_matrices(emulator):
+    a = torch.cat([normal(4, 32, 32), torch.linalg.qr(normal(4, 32, 32)).Q])
+    a[::2, -1], a[1::2, :, 3:6] = 0, 0
+    trilith.svd(a[0])
+    emulator.plant("kMostSweeps = 60", "kMostSweeps = 20")
+    assert_contract(dict(enumerate(a)), False, "cpu")
+
+
+@either_kind
+@pytest.mark.parametrize("n", [3, 4, 6])
+def test_small_integers_and_entries_near_the_floor(device, dtype, is_symmetric, n):
+    floor = 2.0 ** (-100 if dtype == torch.float32 else -960)
+    tiny = normal(200, n, n) * torch.where(torch.rand(200, n, n) < 0.6, normal(1).sign() * floor, 1)
+    a = torch.cat([torch.randint(-1, 2, (400, n, n)), tiny]).to(device, dtype)
+    a = mirrored(a) if is_symmetric else a
+    *results, info = decomposed(a, is_symmetric)
+    assert not info.any()
+    assert (bounds.eigh if is_symmetric else bounds.svd)(*results, a) <= bounds.c_for(n, is_random=True)
+
+
 def test_a_matrix_whose_sweeps_run_out_is_reported_alone(emulator):
     a = torch.stack([torch.eye(9), torch.randn(9, 9)])
     trilith.eigh(a)

@@ -65,7 +65,7 @@ class Block {
   void diagonalise(Patience patience) {
     Real &a = entries[0][0], &b = entries[0][1], &c = entries[1][0], &d = entries[1][1];
     Rotated result{a, b, kSingular ? c : b, d};
-    if (is_significant(relative_square(fmax(fabs(b), fabs(result.c)), a, d)))
+    if (is_significant(fmax(fabs(b), fabs(result.c)), a, d))
       result = kSingular ? Rotated::general(a, b, c, d, patience) : Rotated::symmetric(a, b, d, patience);
     a = result.a, b = result.b, c = result.c, d = result.d;
     at<Rotation>(kOfRows) = result.of_rows;
@@ -105,12 +105,14 @@ inline void take_round(Block& diagonal, Block (&blocks)[kBlocksOfALane], Line (&
   __syncwarp();
 }
 
-inline Real largest_relative_square(const Square& square) {
+// Of the significant entries; or -1 if there are none.
+inline Real largest_relative_size(const Square& square) {
   const int own = min(own_line(), kLength - 1);
-  Real largest = 0;
+  Real largest = -1;
   UNROLLED for (int k = 0; k < kLength; ++k) {
-    const Real size = relative_square(square[own][k], square[own][own], square[k][k]);
-    if (kSingular ? k != own : k > own) largest = fmax(largest, size);
+    const Real entry = square[own][k], first = square[own][own], second = square[k][k];
+    const Real size = relative_size(entry, first, second);
+    if ((kSingular ? k != own : k > own) & is_significant(entry, first, second)) largest = fmax(largest, size);
   }
   return largest_over_lanes(kWidth, largest);
 }
@@ -150,11 +152,11 @@ extern "C" __global__ void __launch_bounds__(kThreads) jacobi_in_warp(const __gr
   bool is_unfinished;
 #pragma unroll 1
   for (int sweep = 0;; ++sweep) {
-    const Real largest = largest_relative_square(scratch.square);
-    if (!any_lane(is_unfinished = is_significant(largest)) || sweep == kMostSweeps) break;
+    const Real largest = largest_relative_size(scratch.square);
+    if (!any_lane(is_unfinished = largest >= 0) || sweep == kMostSweeps) break;
 #pragma unroll 1
     for (int round = 1; round < kLength; ++round)
-      take_round(diagonal_block, blocks, vectors, scratch, Patience::given(largest));
+      take_round(diagonal_block, blocks, vectors, scratch, Patience{largest});
   }
 
   const Info info = exponent > kBias || !earlier.is_finite() ? kNotFinite : is_unfinished ? kNotConverged : kFine;

@@ -6,27 +6,33 @@ constexpr Real kNegligible = kIs<float> ? 0x1p-50 : 0x1p-480;
 
 constexpr Real kRounding = kIs<float> ? 0x1p-24 : 0x1p-53;
 
-// An entry is judged by its own row and column, so that a graded matrix keeps its small values. This is at most 1.
-inline Real relative_square(Real entry, Real first_diagonal, Real second_diagonal) {
-  const Real square = entry * entry, unit = fmax(fabs(first_diagonal * second_diagonal), square);
-  return fabs(entry) > kNegligible ? square * estimate_reciprocal(unit) : 0;
+// An entry is judged by its own row and column, so that a graded matrix keeps its small values. Beside a zero it would
+// never do, so the lesser diagonal entry counts as at least eps^2 times the other.
+inline bool is_significant(Real entry, Real first_diagonal, Real second_diagonal) {
+  const Real least = kRounding * fmax(fabs(first_diagonal), fabs(second_diagonal));
+  const Real unit = fmax(fabs(first_diagonal * second_diagonal), least * least);
+  return fabs(entry) > kNegligible & entry * entry > kRounding * kRounding * unit;
 }
 
-inline bool is_significant(Real relative_square) { return relative_square > kRounding * kRounding; }
+// Up to 1, and for an entry that is significant.
+inline Real relative_size(Real entry, Real first_diagonal, Real second_diagonal) {
+  return fabs(entry) * estimate_reciprocal(fmax(fabs(entry), fmax(fabs(first_diagonal), fabs(second_diagonal))));
+}
 
 // Among equal values, a slight entry asks for a wide turn. That would stir larger entries back into places that have
 // been cleared, and make the convergence linear. So it waits until those are gone.
 struct Patience {
-  Real share;  // a relative square
+  Real largest;  // relative size, at the sweep's start
 
-  static Patience given(Real largest) { return {largest * Real(0x1p-13)}; }
-
-  bool postpones(Real x, Real y, Real diagonals) const { return y * y < share * fabs(diagonals) && 8 * fabs(y) > fabs(x); }
+  // For a turn whose tangent is y / x.
+  bool postpones(Real x, Real y, Real diagonals) const {
+    return y * y < largest * largest * Real(0x1p-13) * fabs(diagonals) && 8 * fabs(y) > fabs(x);
+  }
 };
 
 // With the sign of x, and never zero.
 inline Real signed_length(Real x, Real y) {
-  const Real squares = fma(x, x, fma(y, y, kNegligible * kNegligible * Real(0x1p-24)));
+  const Real squares = fma(x, x, fma(y, y, kNegligible * kNegligible * kRounding));
   return copysign(root_from_reciprocal(squares, reciprocal_root(squares)), x);
 }
 
