@@ -34,6 +34,8 @@ class Entry(NamedTuple):
     """The argument whose factorisation can fail."""
     is_general: bool = False
     """That need not be symmetric."""
+    is_a_downdate: bool = False
+    """That is no matrix to factor, but is taken from one."""
     is_spectral: bool = False
     """That fails only if it is not finite, and takes more workspace."""
     may_share: tuple[str, ...] = ()
@@ -108,6 +110,12 @@ def attending(d):
 
 FACTORS_AND_SOLVES = [
     *factoring(trilith.cholesky, lambda d: dict(A=d.triangle(), upper=False)),
+    *factoring(
+        trilith.cholesky_update,
+        lambda d: dict(L=d.triangle(), V=d.sides() / (4 + d.n + d.k), downdate=True, upper=False),
+        factors="V",
+        is_a_downdate=True,
+    ),
     *factoring(trilith.solve_spd, lambda d: dict(A=d.triangle(), B=d.sides()), may_share=("A",)),
     *factoring(trilith.logdet_spd, lambda d: dict(A=d.triangle()), may_share=("A",)),
     *factoring(trilith.inverse_spd, lambda d: dict(A=d.triangle())),

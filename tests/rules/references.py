@@ -25,6 +25,11 @@ def cholesky(A, upper=False):
     return torch.linalg.cholesky(_symmetric(A, upper), upper=upper)
 
 
+def cholesky_update(L, V, downdate=False, upper=False):
+    lower = _triangular(L.mT if upper else L, upper=False)
+    return torch.linalg.cholesky(lower @ lower.mT + (-1 if downdate else 1) * V @ V.mT, upper=upper)
+
+
 def cholesky_solve(B, L, upper=False):
     return cholesky_inverse(L, upper) @ B
 
@@ -116,6 +121,7 @@ def gaussian_log_prob(y, covariance=None, factor=None, mean=0):
 
 
 cholesky_ex = _with_info(cholesky)
+cholesky_update_ex = _with_info(cholesky_update, "V")
 eigh_ex = _with_info(eigh)
 svd_ex = _with_info(svd)
 solve_spd_ex = _with_info(solve_spd)

@@ -42,7 +42,7 @@ def test_the_derivatives_by_each_argument_alone_are_the_reference_s(quick_device
     call = entry.call(quick_device)
     for name in real_arrays(call):
         expected = gradient(call.reference(), name)
-        if name == entry.factors and not entry.is_general:  # the reference reads one triangle of a symmetric matrix
+        if name == entry.factors and not (entry.is_general or entry.is_a_downdate):  # the reference reads one triangle
             expected = (expected + expected.mT) / 2
         with torch.autocast(quick_device):
             ours = [gradient(call, name), tangent(call, name)]

@@ -83,7 +83,8 @@ def test_a_singular_matrix_is_reported(any_device, entry):
     call.arguments[entry.factors][1].fill_(1)
     if entry.waits:
         error = trilith.SingularMatrixError if entry.is_general else trilith.NotPositiveDefiniteError
-        with pytest.raises(error, match=rf"Batch element 1\): {entry.factors} is (not|singular)"):
+        matrix = "the changed matrix" if entry.is_a_downdate else entry.factors
+        with pytest.raises(error, match=rf"Batch element 1\): {matrix} is (not|singular)"):
             call()
     else:
         assert (call().info > 0).tolist() == [False, True, False]

@@ -45,6 +45,16 @@ def cholesky(factor, a):
     return _worst(_units(factor.double() @ factor.double().mT - a, size @ size.mT, a.shape[-1]))
 
 
+def cholesky_update(new, old, v, sign):
+    """Of lower factors. Float64 is measured in its own eps. Rows are scaled first, so that squares stay in range."""
+    info, (new, old, v) = torch.finfo(new.dtype), (x.double() for x in (new, old, v))
+    sizes = torch.cat([new, old], -1).abs().amax(-1, keepdim=True).clamp(min=info.tiny)
+    new, old, v = (x / (sizes / sizes.frexp().mantissa) for x in (new, old, v))
+    norms = new.norm(dim=-1, keepdim=True).maximum(old.norm(dim=-1, keepdim=True)).clamp(min=0.5)
+    residual = _exact_residual(0, torch.cat([new, old, v], -1), torch.cat([new, -old, -sign * v], -1))
+    return _worst((residual.abs() / (info.eps * norms * norms.mT)).nan_to_num(math.inf))
+
+
 def lu(factors, pivots, a):
     """Float64 is measured in its own eps, and by a product that rounds as much again."""
     exact, sizes = (torch.matmul(*triangles_of(x)) for x in (factors.double(), _at_least_normal(factors)))

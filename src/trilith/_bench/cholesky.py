@@ -10,7 +10,7 @@ from trilith._bench.accuracy import backward_errors, residual_ratios
 from trilith._bench.matrices import rbf
 from trilith._bench.suite import OURS, Shape, Suite, Workload
 from trilith._bench.timing import inputs_to_rotate
-from trilith.linalg import cholesky_ex
+from trilith.linalg import cholesky_ex, cholesky_update_ex
 
 _LEADERBOARD = (
     *((4096, 32), (1024, 64), (256, 128), (64, 256), (16, 512), (640, 512), (4, 1024), (60, 1024)),
@@ -23,6 +23,8 @@ _FEW, _FULL_ENTRIES, _MAX_ENTRIES = 10, 1 << 25, 1 << 28
 
 # PyTorch has another route for a single matrix, which can win for a few large ones.
 _MAX_LOOPED_BATCH = 64
+
+_ANEW = "factoring anew"
 
 Factor = Callable[[Tensor], Tensor | list[Tensor]]
 Errors = Callable[[Tensor, Tensor], Tensor]
@@ -63,6 +65,25 @@ def _worst(errors: Errors, a: Tensor, factors: Tensor | list[Tensor]) -> float:
     return errors(a, torch.stack(factors) if isinstance(factors, list) else factors).max().item()
 
 
+def _update(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
+    """The rivals factor the changed matrix, which they are given. An input is that, the old factor, and V."""
+    batch, n, rank = shape
+
+    def drawn() -> tuple[Tensor, Tensor, Tensor]:
+        a, v = damped_gram(batch, n, dtype, device), torch.randn(batch, n, rank, dtype=dtype, device=device) / 4
+        return a.baddbmm(v, v.mT), cholesky_ex(a).L, v
+
+    return Workload(
+        inputs=[drawn() for _ in range(inputs_to_rotate(batch * n * n * dtype.itemsize))],
+        calls={
+            OURS: lambda given: cholesky_update_ex(*given[1:]).L,
+            _ANEW: lambda given: cholesky_ex(given[0]).L,
+            "torch": lambda given: torch.linalg.cholesky_ex(given[0]).L,
+        },
+        error=lambda given, factors: _worst(backward_errors, given[0], factors),
+    )
+
+
 _CHOLESKY = Suite(
     name="cholesky",
     dimensions=("batch", "n"),
@@ -89,6 +110,16 @@ CHOLESKY_SUITES = (
         dtypes=(torch.float32,),
         error_name="residual in units of n eps (1-norm)",
         workload=partial(_workload, damped_gram, lambda a: cholesky_ex(a, precision="fast").L, residual_ratios),
+    ),
+    _CHOLESKY._replace(
+        name="cholesky-update",
+        dimensions=("batch", "n", "rank"),
+        shapes=((100_000, 6, 2), (256, 128, 4), (60, 1024, 4), (1, 4096, 1), *((1, 16384, rank) for rank in (1, 4, 8))),
+        cpu_shapes=((4, 50, 2),),
+        dtypes=(torch.float32,),
+        baselines=(_ANEW, "torch"),
+        elements=lambda shape: 6 * shape[0] * shape[1] ** 2,
+        workload=_update,
     ),
     _CHOLESKY._replace(
         name="wide-cholesky",

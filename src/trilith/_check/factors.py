@@ -50,6 +50,15 @@ def _cholesky(batch: int, n: int, dtype: torch.dtype) -> Case:
     return Case(name_of("cholesky", dtype, batch, n), linalg.cholesky_ex, torch.linalg.cholesky_ex, inputs)
 
 
+def _update(batch: int, n: int, rank: int, dtype: torch.dtype) -> Case:
+    return Case(
+        name_of("cholesky_update", dtype, batch, n, rank),
+        ours=lambda factor, v: linalg.cholesky_update_ex(factor, v / 8).L,
+        exact=lambda factor, v: torch.linalg.cholesky(factor @ factor.mT + v @ v.mT / 64),
+        inputs=[_factor(batch, n, dtype), normal(batch, n, rank, dtype=dtype)],
+    )
+
+
 def _solve(batch: int, n: int, vectors: int, dtype: torch.dtype) -> Case:
     inputs = normal(batch, n, vectors, dtype=dtype), _factor(batch, n, dtype)
     return Case(
@@ -95,6 +104,7 @@ CHOLESKY = (
         name="cholesky, fast precision", ours=partial(linalg.cholesky_ex, precision="fast"), rounds_as=torch.float16
     ),
     _cholesky(*_IN_TILES, float32)._replace(name="cholesky, in place", ours=lambda a: _in_place(a.clone())),
+    *(_update(3, 101, 7, dtype) for dtype in (float32, float64)),
     Case(
         "a matrix that is not positive definite",
         ours=lambda a: linalg.cholesky_ex(a).info,

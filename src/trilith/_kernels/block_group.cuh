@@ -1,6 +1,5 @@
 // Thread blocks that share a matrix. They run at the same time, so each may wait for the others.
 #include "_kernels/packet.cuh"
-#include "_kernels/ptx.cuh"
 
 // How they talk: not at all, since there is one; through a cluster's distributed shared memory; or through global
 // memory, in a cooperative launch.

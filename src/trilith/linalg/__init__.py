@@ -1,6 +1,7 @@
 """Factorisations, and what is solved with them."""
 
 from trilith.linalg._cholesky import CholeskyResult, cholesky, cholesky_ex
+from trilith.linalg._cholesky_update import cholesky_update, cholesky_update_ex
 from trilith.linalg._determinants import SignedLogarithm, det, slogdet
 from trilith.linalg._eigh import Eigenpairs, EighResult, eigh, eigh_ex, eigvalsh
 from trilith.linalg._failures import ResultWithInfo
@@ -37,6 +38,8 @@ __all__ = [
     "cholesky_ex",
     "cholesky_inverse",
     "cholesky_solve",
+    "cholesky_update",
+    "cholesky_update_ex",
     "det",
     "eigh",
     "eigh_ex",

@@ -98,7 +98,7 @@ def _results(A: Tensor, **_: Any) -> dict[str, Result]:
     return {"L": Result(A.shape, A.dtype, is_column_major=True), "info": Result(A.shape[:-2], torch.int32)}
 
 
-def _gradient(_: Wanted, gradient: Tensor, factor: Tensor, upper: bool) -> Changes:
+def factor_gradient(_: Wanted, gradient: Tensor, factor: Tensor, upper: bool) -> Changes:
     """The symmetric part of L^-T half_lower(L^T G) L^-1."""
     lower, gradient = transposed_if(upper, factor), transposed_if(upper, gradient)
     inner = triangle_of_product(lower.mT, gradient, upper=False, alpha=0.25, left_triangle="upper")
@@ -107,7 +107,7 @@ def _gradient(_: Wanted, gradient: Tensor, factor: Tensor, upper: bool) -> Chang
     return (half.mT + half,)
 
 
-def _tangent(tangents: Sequence[Tensor], factor: Tensor, upper: bool) -> tuple[Tensor, None]:
+def factor_tangent(tangents: Sequence[Tensor], factor: Tensor, upper: bool) -> tuple[Tensor, None]:
     """L half_lower(L^-1 dA L^-T), where half_lower is the lower triangle with its diagonal halved."""
     lower = transposed_if(upper, factor)
     inner = _solve_on_both_sides(lower, transposed_if(upper, tangents[0]), upper=False)
@@ -127,6 +127,8 @@ CHOLESKY = Operation(
     results=_results,
     reference=reference,
     build=build,
-    derivatives=Derivatives(lambda results, _a, upper, _precision: (results[0], upper), _gradient, _tangent),
+    derivatives=Derivatives(
+        lambda results, _a, upper, _precision: (results[0], upper), factor_gradient, factor_tangent
+    ),
     restage=restage,
 )

@@ -78,17 +78,19 @@ def triangular_inverse(A: Array, *, upper: bool, unitriangular: bool = False) ->
     return _run(TRIANGULAR_INVERSE, None, as_square("A", A), *flags)
 
 
-def as_right_hand_side(value: Array, a_name: str, a: Tensor, left: bool = True) -> Tensor:
+def as_right_hand_side(value: Array, a_name: str, a: Tensor, left: bool = True, name: str = "B") -> Tensor:
     """Require a `B` for which a @ X = B, or X @ a = B unless `left`, makes sense."""
-    b, n = as_input("B", value), a.shape[-1]
-    check_alike("B", b, a_name, a)
+    b, n = as_input(name, value), a.shape[-1]
+    check_alike(name, b, a_name, a)
     if b.ndim < 2:
-        raise ArgumentError(f"B has shape {tuple(b.shape)}, but must have at least 2 dimensions")
+        raise ArgumentError(f"{name} has shape {tuple(b.shape)}, but must have at least 2 dimensions")
     if b.shape[-2 if left else -1] != n:
         needed = f"(..., {n}, k)" if left else f"(..., k, {n})"
-        raise ArgumentError(f"B has shape {tuple(b.shape)}, but {a_name} needs {needed}")
+        raise ArgumentError(f"{name} has shape {tuple(b.shape)}, but {a_name} needs {needed}")
     if broadcast_batch(a.shape, b.shape) is None:
-        raise ArgumentError(f"B has shape {tuple(b.shape)}, but its batch must broadcast with {tuple(a.shape[:-2])}")
+        raise ArgumentError(
+            f"{name} has shape {tuple(b.shape)}, but its batch must broadcast with {tuple(a.shape[:-2])}"
+        )
     return b
 
 

@@ -12,33 +12,9 @@
 constexpr bool kSingular = SINGULAR;
 constexpr int kLast = kBand - 1;
 
-// A number for another warp, in shared or global memory.
-struct Letter {
-  static constexpr int kParts = sizeof(Real) / sizeof(unsigned);
-  Packet packets[kParts];
-
-  void post(Real value, int sweep) {
-    const auto& parts = reinterpret_cast<const Run<unsigned, kParts>&>(value);
-    UNROLLED for (int i = 0; i < kParts; ++i) store_relaxed(packets + i, packet_of(parts.at[i], sweep + 1));
-  }
-
-  // By a whole warp.
-  Real await(int sweep) const {
-    Run<unsigned, kParts> parts;
-    for (bool is_stale = true; is_stale; is_stale = any_lane(is_stale)) {
-      is_stale = false;
-      UNROLLED for (int i = 0; i < kParts; ++i) {
-        const Packet packet = load_relaxed(packets + i);
-        parts.at[i] = packet, is_stale |= round_of(packet) != sweep + 1;
-      }
-    }
-    return reinterpret_cast<const Real&>(parts);
-  }
-};
-
 // Between a position and the next. Each letter is answered before it is written again; a row only a sweep later.
 struct Mailbox {
-  Letter reflector[kBand], rows[2][kBand], corner, padding;
+  Letter<Real> reflector[kBand], rows[2][kBand], corner, padding;
 };
 
 struct Chase {
@@ -229,7 +205,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * kWarp) chase_bulges(const _
 #pragma unroll 1
   for (Index matrix = blockIdx.x / blocks; matrix < chase.batch; matrix += gridDim.x / blocks) {
     Mailbox &near = scratches[warp].below, *far = chase.mailboxes + matrix * blocks + rank;
-    for (int i = lane(); i < sizeof near / sizeof(Letter); i += kWarp) reinterpret_cast<Letter*>(&near)[i] = {};
+    for (int i = lane(); i < sizeof near / sizeof(Packet); i += kWarp) reinterpret_cast<Packet*>(&near)[i] = {};
     __syncthreads();
     if (position < chase.reflectors.positions)
       Position(chase, matrix, position, scratches[warp], warp ? &scratches[warp - 1].below : far - 1,

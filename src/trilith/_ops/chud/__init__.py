@@ -1,0 +1,1 @@
+"""Updates and downdates of a Cholesky factor: LINPACK's chud and chdd."""
