@@ -119,7 +119,7 @@ SPECTRA_SUITES = (
     *(
         _IN_FLOAT32._replace(
             name=f"spectra-{kind}",
-            shapes=((256, 128), (8, 1024)),
+            shapes=((4096, 32), (256, 128), (8, 1024)),
             cpu_shapes=((2, 50),),
             baselines=(_GAUSSIAN, _CUSOLVER),
             workload=partial(_beside_gaussian, kind),

@@ -15,7 +15,6 @@ _MOST_SPREAD = 16  # of the pivot rows' weights, for a matrix to be factored as 
 _PREFERENCE = 0.4  # the share of the digits by which pivoting may favour heavy rows
 _ROUNDINGS = 4  # a coefficient within so many of its likely errors, times the root of the order, may be noise,
 _MOST_NOISE = 2.0**-6  # unless it is larger than this
-_MOST_ERROR = 0.5  # of a coefficient, for the weights to be followed
 
 
 class Factor(NamedTuple):
@@ -51,35 +50,29 @@ class PivotedQr(NamedTuple):
         return x.div_(self.scales)
 
 
-def graded_qr(factor: Factor, kept: Tensor, may_unweight: bool) -> tuple[PivotedQr, Tensor]:
+def graded_qr(factor: Factor, kept: Tensor) -> tuple[PivotedQr, Tensor]:
     """Factor the matrix times some M, and return that M too. `kept` is a row of flags, for the columns that count.
 
     Where heavy rows depend on each other, their rounding errors would outweigh the light rows. M then brings the basis
-    to echelon form, in which such errors stand alone and can be dropped. Where heavy rows are so nearly dependent that
-    following the weights would leave no digit, `may_unweight` moves the weights into the scales.
+    to echelon form, in which such errors stand alone and can be dropped.
     """
-    basis, weights, unit, noise = factor
+    basis, weights, unit, _ = factor
     echelon, change = _echelon_form(factor, kept)
     lu = _Elimination(echelon.mul_(weights), weights, kept)
     pivots, leading = lu.pivots, lu.leading
     is_graded = (leading * kept).amax(-1, True) > _MOST_SPREAD * leading.where(kept, torch.inf).amin(-1, True)
-    scales = torch.ones_like(weights)
-    if may_unweight:
-        is_lost = is_graded & ~(_errors(product(change, lu.inverse()), noise).amax(-1, True) < _MOST_ERROR)
-        scales = weights.where(weights != 0, torch.inf).where(is_lost, 1)
-        weights, is_graded = weights / scales, is_graded & ~is_lost
     del lu
     echelon = LASWP(echelon.where(is_graded, weights * basis), pivots, False)
     change = change.where(is_graded, identity_like(change)).mul_(kept / unit)
-    return PivotedQr(scales, pivots, *_reflectors(echelon, kept)), change
+    return PivotedQr(torch.ones_like(weights), pivots, *_reflectors(echelon, kept)), change
 
 
-def even_qr(factor: Factor, kept: Tensor) -> tuple[PivotedQr, Tensor]:
-    """The same with far less work, where all weights are known to be equal."""
+def unweighted_qr(factor: Factor, kept: Tensor) -> tuple[PivotedQr, Tensor]:
+    """The same for the basis alone, with far less work. The weights become the scales."""
     basis, weights, unit, _ = factor
     pivots = torch.ones_like(kept, dtype=torch.int32).cumsum_(-1).view(*kept.mT.shape)
     change = (kept / unit)[..., 0, :].diag_embed()
-    return PivotedQr(torch.ones_like(weights), pivots, *_reflectors(weights * basis, kept)), change
+    return PivotedQr(weights.where(weights != 0, torch.inf), pivots, *_reflectors(basis, kept)), change
 
 
 def _reflectors(tall: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
@@ -123,7 +116,8 @@ def _echelon_form(factor: Factor, kept: Tensor) -> tuple[Tensor, Tensor]:
     pivots, inverse, echelon = lu.pivots, lu.inverse(), lu.coefficients()
     del lu
     slack = _ROUNDINGS * math.sqrt(kept.shape[-1]) * (1 + echelon.norm(dim=-1, keepdim=True))
-    is_small = echelon.abs() < (_errors(inverse, noise) * slack).clamp_(max=_MOST_NOISE)
+    errors = (noise.mT * inverse).norm(dim=-2, keepdim=True)  # of a coefficient in each of the chosen rows
+    is_small = echelon.abs() < (errors * slack).clamp_(max=_MOST_NOISE)
     chosen, weights = _square(LASWP(basis, pivots, False)) / noise, LASWP(weights, pivots, False)
     for is_tried in (is_small & (weights > _MOST_SPREAD * weights[..., : kept.shape[-1], :].mT), is_small):
         changes = product(echelon * is_tried, chosen).abs_().amax(-1, keepdim=True)
@@ -137,12 +131,6 @@ def _drawn_together(weights: Tensor) -> Tensor:
     logs = (logs - logs.where(weights > 0, torch.inf).amin(-2, keepdim=True)).clamp_(min=0)
     most = -_PREFERENCE * math.log2(torch.finfo(weights.dtype).eps)
     return logs.mul_(most / logs.amax(-2, keepdim=True).clamp_(min=most)).round_().exp2_()
-
-
-def _errors(inverse: Tensor, noise: Tensor) -> Tensor:
-    """The likely error of a coefficient in each of some rows, from their inverse."""
-    errors: Tensor = (noise.mT * inverse).norm(dim=-2, keepdim=True)
-    return errors
 
 
 def _square(tall: Tensor) -> Tensor:

@@ -11,16 +11,18 @@ from torch import Tensor
 from trilith._errors import ArgumentError
 from trilith._tensor.checks import Array, as_input, as_operand
 from trilith._tensor.dtypes import WIDE_TYPES
+from trilith._tensor.layouts import distinct_members
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import note, only_reads
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._formulas import constant_factors, minus, outer_operands, product
 from trilith.linalg._general import is_taken_for_vectors
-from trilith.linalg._graded import PivotedQr, even_qr, graded_qr
+from trilith.linalg._graded import PivotedQr, graded_qr, unweighted_qr
 from trilith.linalg._rank import rank_factors
 from trilith.linalg._solves import as_right_hand_side, solution_of
 
-_SIDE = len(PivotedQr._fields)
+_SIDES, _SIDE = ("left", "right", "spare"), len(PivotedQr._fields)
+_NOISE, _MOST_NOISE = 64, 0.02  # by which two solutions' fits may differ: in eps of their terms, and as a share of b
 
 
 class LstsqResult(NamedTuple):
@@ -71,27 +73,36 @@ def _factor_layouts(a: Tensor, **_: float | None) -> dict[str, Result]:
             f"{name}_tau": Result((*batch, 1, count), a.dtype),
         }
 
-    middle = {"middle": Result((*batch, count, count), a.dtype)}
+    middle = dict.fromkeys(("middle", "spare_middle"), Result((*batch, count, count), a.dtype))
     verdict = {"values": Result((*batch, count), a.dtype), "rank": Result(batch, torch.int64)}
-    return side("left", rows) | side("right", columns) | middle | verdict
+    return side("left", rows) | side("right", columns) | side("spare", columns) | middle | verdict
 
 
 def _factored(a: Tensor, rcond: float | None = None) -> Sequence[Tensor]:
-    """The pseudoinverse is right^+T @ middle @ left^+."""
+    """The pseudoinverse is right^+T @ middle @ left^+. With the spare ones, it is shortest in the scaled units."""
     if not a.numel():
         return tuple(layout.allocate(a).fill_(name != "rank") for name, layout in _factor_layouts(a).items())
     left, right, kept, values = rank_factors(a, rcond)
-    of_left, left_change = graded_qr(left, kept, may_unweight=False) if rcond is None else even_qr(left, kept)
+    has_row_weights = rcond is None and a.shape[-2] < a.shape[-1]
+    of_left, left_change = (graded_qr if has_row_weights else unweighted_qr)(left, kept)
     del left
-    # A good fit comes before a short solution, so only the unknowns' weights may be given up.
-    of_right, right_change = graded_qr(right, kept, may_unweight=True) if rcond is None else even_qr(right, kept)
-    middle = product(right_change.mT, left_change)
-    return *of_left, *of_right, middle, values[..., 0, :].contiguous(), kept.sum((-2, -1))
+    of_spare, spare_change = unweighted_qr(right, kept)
+    of_right, right_change = graded_qr(right, kept) if rcond is None else (map(torch.clone, of_spare), spare_change)
+    factors = *of_left, *of_right, *of_spare, *(product(each.mT, left_change) for each in (right_change, spare_change))
+    return *factors, values[..., 0, :].contiguous(), kept.sum((-2, -1))
 
 
-def _solved(a: Tensor, b: Tensor, rank: Tensor, middle: Tensor, **sides: Tensor) -> Tensor:
-    left, right = (PivotedQr(*(sides[f"{side}_{name}"] for name in PivotedQr._fields)) for side in ("left", "right"))
-    return right.shortest(product(middle, left.fitted(b)))
+def _solved(a: Tensor, b: Tensor, rank: Tensor, middle: Tensor, spare_middle: Tensor, **sides: Tensor) -> Tensor:
+    """Among large columns that are nearly dependent, the shortest solution cancels itself. A good fit comes first."""
+    left, right, spare = (PivotedQr(*(sides[f"{side}_{name}"] for name in PivotedQr._fields)) for side in _SIDES)
+    fitted, eps = left.fitted(b), torch.finfo(a.dtype).eps
+    x, safe = right.shortest(product(middle, fitted)), spare.shortest(product(spare_middle, fitted))
+    if not a.numel():
+        return x
+    noise = (_NOISE * eps * product(distinct_members(a).abs(), safe.abs())).amax(-2, True)
+    sizes = b.abs().amax(-2, True)
+    allowed = noise.clamp_(math.sqrt(eps) * sizes, _MOST_NOISE * sizes)
+    return x.copy_(x.where(product(a, x - safe).abs_().amax(-2, True) <= allowed, safe))
 
 
 def _solution_layout(a: Tensor, b: Tensor, **_: Tensor) -> dict[str, Result]:
@@ -111,8 +122,8 @@ class _Pseudoinverse:
         return x
 
     def transposed_times(self, b: Tensor) -> Tensor:
-        left, right, middle = self._factors[:_SIDE], self._factors[_SIDE:-1], self._factors[-1]
-        x: Tensor = _BY_PSEUDOINVERSE(self._a.mT, b, self._rank, *right, *left, middle.mT)
+        left, right, middle = self._factors[:_SIDE], self._factors[_SIDE : 2 * _SIDE], self._factors[-2].mT
+        x: Tensor = _BY_PSEUDOINVERSE(self._a.mT, b, self._rank, *right, *left, *left, middle, middle)
         return x
 
 
@@ -138,7 +149,7 @@ def _gradients(wanted: Wanted, gradient: Tensor, x: Tensor, a: Tensor, b: Tensor
 
 
 _FACTORS = ", ".join(
-    [*(f"Tensor {side}_{name}" for side in ("left", "right") for name in PivotedQr._fields), "Tensor middle"]
+    [*(f"Tensor {side}_{name}" for side in _SIDES for name in PivotedQr._fields), "Tensor middle, Tensor spare_middle"]
 )
 _FACTORED = Operation(
     name="lstsq_factors",

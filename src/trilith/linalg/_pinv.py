@@ -106,7 +106,7 @@ def _into_range(a: Tensor) -> Tensor:
     """A power of two for each matrix, after which neither its norm nor a kept value's reciprocal overflows."""
     limits, largest = torch.finfo(a.dtype), _largest_entry(a)
     scales = torch.ones_like(largest).masked_fill_(largest > limits.max * limits.eps, limits.eps)
-    return scales.masked_fill_(largest < limits.tiny / limits.eps**2, limits.eps**-2)
+    return scales.masked_fill_(largest < 1, limits.eps**-2)
 
 
 def _inverted(A: Tensor, atol: float | Tensor, rtol: float | Tensor, hermitian: bool) -> tuple[Tensor, Tensor]:

@@ -13,9 +13,6 @@ from trilith.linalg._solves import SOLVE_TRIANGULAR
 from trilith.linalg._svd import SVD
 
 _ROUNDINGS = 4  # in eps: the entries themselves cannot tell columns apart that are closer
-_MANY_DIGITS = 0.4  # as a share of the type's
-_TRUST = 16  # a column counts by this power of its share of entries that are not zero
-_MOST_WEIGHT = 0.8  # as a share of the exponents' range
 
 
 class RankFactors(NamedTuple):
@@ -78,52 +75,15 @@ def _as_given(a: Tensor) -> _Scaling:
 
 
 def _equilibrated(a: Tensor) -> _Scaling:
-    """With its columns scaled; and first its rows, where heavy ones would hide what the light ones determine.
-
-    Any rows look weighted that merely differ, as a polynomial's do, and scaling those can cost as much as it shifts
-    the columns' units. So a pivot has to gain many digits; or to gain more than that shift, and end far above noise.
-    """
-    eps, weights = torch.finfo(a.dtype).eps, _row_weights(a)
-    plain, weighted = _over_weights(a, torch.ones_like(weights)), _over_weights(a, weights)
-    shifts = weighted.columns / plain.columns
-    before, after = _pivot_sizes(plain.r), _pivot_sizes(weighted.r)
-    cost = (_ROUNDINGS * shifts.amax(-2, True) / shifts.amin(-2, True)).where(after > eps**0.5, torch.inf)
-    is_weighted = (after > before * cost.clamp_(max=eps**-_MANY_DIGITS)).any(-1, keepdim=True)
-    return _Scaling(*(x.where(is_weighted, y) for x, y in zip(weighted, plain, strict=True)))
-
-
-def _row_weights(a: Tensor) -> Tensor:
-    """Each row's largest entry, against the columns' geometric means. The columns' units do not change that.
-
-    A column with zeros meets only some of the weights. So the fullest columns give a first guess, which corrects it.
-    """
-    is_present, most = a != 0, _MOST_WEIGHT * math.log2(torch.finfo(a.dtype).max)
-    logs, counts = a.abs().log2_().masked_fill_(~is_present, torch.nan), is_present.sum(-2, True, dtype=a.dtype)
-    logs -= logs.nansum(-2, keepdim=True) / counts
-    trust = (counts / counts.amax(-1, keepdim=True)).pow_(_TRUST).clamp_(min=torch.finfo(a.dtype).eps)
-    guess = (logs * trust).nansum(-1, keepdim=True) / (is_present * trust).sum(-1, keepdim=True)
-    logs -= (logs - guess).nansum(-2, keepdim=True) / counts
-    return logs.nan_to_num_(-torch.inf).amax(-1, keepdim=True).clamp_(-most, most).round_().exp2_()
-
-
-def _over_weights(a: Tensor, weights: Tensor) -> _Scaling:
-    scaled = a / weights
-    scaled /= (units := _scales(scaled, (-2,)))
-    if _is_wide(a):
-        scaled /= (sizes := _scales(scaled, (-1,)))
-        weights = weights * sizes
-    return _Scaling(weights, units.mT, _r_of(scaled))
+    """With its columns scaled; and then, if there are fewer of them, its rows."""
+    scaled = a / (units := _scales(a, (-2,)))
+    sizes = _scales(scaled, (-1,)) if _is_wide(a) else torch.ones_like(a[..., :1])
+    return _Scaling(sizes, units.mT, _r_of(scaled.div_(sizes)))
 
 
 def _r_of(a: Tensor) -> Tensor:
     r: Tensor = QR(_tall(a), "r")[0]
     return r
-
-
-def _pivot_sizes(r: Tensor) -> Tensor:
-    """A sorted row of their shares of their columns. Those that are only noise count alike."""
-    shares: Tensor = r.diagonal(dim1=-2, dim2=-1).abs()[..., None, :] / r.norm(dim=-2, keepdim=True)
-    return shares.nan_to_num_().clamp_(min=_ROUNDINGS * torch.finfo(r.dtype).eps).sort().values
 
 
 def _scales(matrices: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -205,12 +205,29 @@ def test_the_solution_is_shortest_in_the_caller_s_units(any_device, dtype, name)
 
 
 @pytest.mark.parametrize("name", HEAVY)
-def test_light_rows_decide_what_heavy_ones_leave_open(any_device, dtype, name):
-    def sides(a):
-        return a @ normal(6, 1) + 0.1 * a.norm(dim=-1, keepdim=True) * torch.randn_like(a[..., :1])
+def test_weighted_rows_are_fitted_as_well_as_by_gelsd(any_device, dtype, name):
+    a = torch.stack([HEAVY[name](weight)[0] for weight in (1e2, 1e4, 1e9, 1e18) for _ in range(6)])
+    b = a @ normal(6, 1) + 0.1 * a.norm(dim=-1, keepdim=True) * torch.randn_like(a[..., :1])
+    check_fit(a.to(dtype), b.to(dtype), any_device, 1000 * torch.finfo(dtype).eps)
 
-    x, exact, _ = beside_exact(HEAVY[name], sides, any_device, dtype)
-    assert mean_error(x, exact) < 300 * torch.finfo(dtype).eps
+
+def check_fit(a, b, device, slack):
+    """Beside gelsd's, on columns of one size."""
+    sizes = a.abs().amax(-2, keepdim=True)
+    solutions = (
+        trilith.lstsq(a.to(device), b.to(device)).solution.cpu(),
+        torch.linalg.lstsq(a / sizes, b, driver="gelsd").solution / sizes.mT,
+    )
+    ours, theirs = ((a.double() @ x.double() - b).norm(dim=-2) / b.double().norm(dim=-2) for x in solutions)
+    assert (ours <= 3 * theirs + slack).all()
+
+
+@pytest.mark.parametrize("shape", [(6, 6), (12, 10), (12, 16), (100, 20)], ids=str)
+@pytest.mark.parametrize("points", [lambda t: 2 * t - 1, lambda t: 1 + 2 * t, lambda t: 10 ** (3 * t - 2)])
+def test_polynomials_that_are_singular_to_working_precision_fit(quick_device, dtype, shape, points):
+    t = torch.rand(100, shape[0], 1, dtype=torch.float64)
+    a, b = points(t) ** torch.arange(shape[1]), torch.sin(6 * t) + 0.01 * torch.randn_like(t)
+    check_fit(a.to(dtype), b.to(dtype), quick_device, 0.2)
 
 
 @pytest.mark.parametrize("end", [0.1, 1, 10, 100])
@@ -223,10 +240,12 @@ def test_a_polynomial_of_too_many_terms_still_fits(quick_device, end, terms):
     assert fit.residuals.sqrt() < 0.02 * b.norm()
 
 
-def test_rows_that_centring_made_small_are_not_taken_for_light_ones(quick_device):
+def test_rows_that_hold_only_rounding_errors_do_not_raise_the_rank(quick_device):
     celsius = 15 + 10 * torch.randn(10_000, 1)
     a = torch.cat([celsius, 1.8 * celsius + 32], 1).to(quick_device)
-    assert trilith.lstsq(a - a.double().mean(0).float(), a).rank == 1
+    centred = a - a.double().mean(0).float()
+    centred[0] = 1e-7 * torch.randn(2)
+    assert trilith.lstsq(centred, a).rank == 1
 
 
 def test_the_ends_of_the_range(any_device):

@@ -100,3 +100,9 @@ def test_empty_matrices_and_their_gradients(any_device, shape):
     assert (inverse.shape, u.shape) == (a.mT.shape, a.shape)
     assert torch.equal(h, a.mT @ a)
     assert torch.autograd.grad(inverse.sum() + u.sum() + h.sum(), a)[0].shape == shape
+
+
+def test_pinv_of_a_subnormal_block_beside_a_larger_entry(any_device):
+    pair = torch.tensor([[1.0, 1], [1, -1]]).double()
+    a = torch.block_diag(1e-20 * pair[:1, :1], 1e-39 * torch.kron(pair, pair)).float()
+    assert_close(trilith.pinv(a.to(any_device), rtol=0.0).cpu(), a.double().inverse().float())
