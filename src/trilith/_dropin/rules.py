@@ -25,6 +25,7 @@ _TINY_SIDES = range(2, 17)
 _MIN_TINY_BATCH = 1 << 15
 
 # A product of reflectors is several launches, which PyTorch needs too only for several matrices or blocks.
+_MAX_TINY_RECTANGLE, _MIN_TINY_RECTANGLES = 16, 256
 _MIN_REFLECTED_BATCH, _MIN_REFLECTORS = 4, 256
 
 # Any other GPU gets only what its data sheet leaves in no doubt.
@@ -80,8 +81,11 @@ def objection_to_reflectors(packed: Tensor, tau: Tensor, *_others: Any) -> str |
 
 
 def objection_to_spectrum(a: Tensor, *_options: Any) -> str | None:
-    """For `linalg.eigh` and `linalg.svd`, with vectors or without."""
-    return objection_to_qr(a)
+    """For `linalg.eigh` and `linalg.svd`, with vectors or without. A tiny rectangle takes ours several launches."""
+    sides = a.shape[-2:]
+    is_tiny = len(set(sides)) == 2 and max(sides) <= _MAX_TINY_RECTANGLE
+    is_slower = is_tiny and math.prod(a.shape[:-2]) < _MIN_TINY_RECTANGLES
+    return "size" if a.dtype in _TYPES and is_slower else objection_to_qr(a)
 
 
 def objection_to_product(a: Tensor, b: Tensor) -> str | None:

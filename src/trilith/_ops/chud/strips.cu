@@ -24,24 +24,12 @@ struct alignas(16) Step {
   Real cosine;  // with the old diagonal's sign, so that the new one is positive
   Real share;   // 1 / (1 + |cosine|). It is not positive if the new diagonal is zero, or not finite
 
-  // `diagonal` becomes the new one.
+  // By a whole warp, for one row. `diagonal` becomes the new one. The chain of these is what all else waits for.
   static Step clearing(const Row& v, Real& diagonal) {
-    Real largest = fabs(diagonal);
-    UNROLLED for (const Real entry : v) largest = fmax(largest, fabs(entry));
-    const int exponent = max(1 - kBias, min(exponent_of(largest), kBias - 1));
-    const Real unit = power_of_two(-exponent), own = diagonal * unit;
-    Step step;
-    Real sums[2] = {};
-    UNROLLED for (int r = 0; r < kRank; ++r) step.sines[r] = v[r] * unit, sums[r % 2] += step.sines[r] * step.sines[r];
-    const Real square = fma(own, own, kSign * (sums[0] + sums[1]));
-    // A zero stays, since further columns of V may yet fill it. With a row of zeros the step changes nothing.
-    const bool is_idle = own == 0 && square == 0;
-    const Real reciprocal = is_idle ? 0 : reciprocal_root(square), root = root_from_reciprocal(square, reciprocal);
-    const Real refined = fma(fma(-root, reciprocal, 1), reciprocal, reciprocal);
-    UNROLLED for (Real& sine : step.sines) sine *= refined;
-    step.cosine = sums[0] + sums[1] == 0 ? copysign(Real(1), own) : own * refined;
-    diagonal = root * power_of_two(exponent);
-    step.share = ordinary_quotient(diagonal > 0 && is_finite(diagonal) ? 1 : -1, 1 + fabs(step.cosine));
+    constexpr Real kMost = kIs<float> ? 0x1p80 : 0x1p800;
+    const Real square = square_of(v, diagonal), given = diagonal;
+    Step step = in_range(v, diagonal, square);
+    if (__builtin_expect(!(1 / kMost < square && square < kMost), false)) step = scaled(v, diagonal = given);
     return step;
   }
 
@@ -55,6 +43,39 @@ struct alignas(16) Step {
   }
 
   Real& entry(int index) { return reinterpret_cast<Real*>(this)[index]; }
+
+ private:
+  static Real square_of(const Row& v, Real diagonal) {
+    Real sums[2] = {};
+    UNROLLED for (int r = 0; r < kRank; ++r) sums[r % 2] = fma(v[r], v[r], sums[r % 2]);
+    return fma(diagonal, diagonal, kSign * (sums[0] + sums[1]));
+  }
+
+  static Step in_range(const Row& v, Real& diagonal, Real square) {
+    const Real estimate = reciprocal_root(square), root = root_from_reciprocal(square, estimate);
+    const Real reciprocal = fma(fma(-root, estimate, 1), estimate, estimate);
+    Step step;
+    UNROLLED for (int r = 0; r < kRank; ++r) step.sines[r] = v[r] * reciprocal;
+    step.cosine = root == fabs(diagonal) ? copysign(Real(1), diagonal) : diagonal * reciprocal;
+    step.share = root * estimate_reciprocal(root + fabs(diagonal));
+    diagonal = root;
+    return step;
+  }
+
+  static Step scaled(const Row& v, Real& diagonal) {
+    Real largest = fabs(diagonal);
+    UNROLLED for (const Real entry : v) largest = fmax(largest, fabs(entry));
+    const int exponent = scaling_exponent(largest);
+    Row own;
+    UNROLLED for (int r = 0; r < kRank; ++r) own[r] = scaled_by(v[r], -exponent);
+    diagonal = scaled_by(diagonal, -exponent);
+    const Real square = square_of(own, diagonal);
+    if (diagonal == 0 && square == 0) return {{}, 1, -1};  // it stays zero, since further columns of V may yet fill it
+    Step step = in_range(own, diagonal, square);
+    diagonal = scaled_by(diagonal, exponent);
+    if (!is_finite(diagonal)) step.share = not_a_number();
+    return step;
+  }
 };
 
 struct SharedStorage {
@@ -135,23 +156,29 @@ class Strip {
     note_failures(column, !(own.share > 0));
   }
 
-  // Every lane works out the step that its own row would ask for, and one of them counts.
+  // Every lane works out each step for itself.
   void lead() {
-    const int count = part_of(problem.l, strip).rows;
+    const int count = part_of(problem.l, strip).rows, pitch = tile(strip).pitch;
     Real* entries = &tile(strip).at(lane(), 0);
-    const Real old_diagonal = entries[lane() * tile(strip).pitch];
-#pragma unroll 1
+    const Real own_diagonal = entries[lane() * pitch];
+    Letter<Real>* own_letters = &letter(strip, lane(), 0);
+    const bool posts = strip < strips - 1 && lane() < Step::kEntries;
+    bool has_failed = false;
+#pragma unroll 2
     for (int k = 0; k < count; ++k) {
-      Real entry = entries[k * tile(strip).pitch], root = old_diagonal;
-      const Step own = Step::clearing(v, root);
-      if (lane() == k) shared.steps[k] = own;
-      __syncwarp();
-      if (strip < strips - 1 && lane() < Step::kEntries) letter(strip, lane(), k).post(shared.steps[k].entry(lane()), 0);
-      Step(shared.steps[k]).apply(entry, v);
-      entries[k * tile(strip).pitch] = lane() == k ? root : entry;
+      Real entry = entries[k * pitch], diagonal = from_lane(k, own_diagonal);
+      Row row;
+      UNROLLED for (int r = 0; r < kRank; ++r) row[r] = from_lane(k, v[r]);
+      Step step = Step::clearing(row, diagonal);
+      step.apply(entry, v);
+      entries[k * pitch] = lane() == k ? diagonal : entry;
+      has_failed |= lane() == k && !(step.share > 0);
+      Real own = step.share;
+      UNROLLED for (int i = 0; i < Step::kEntries - 1; ++i) own = lane() == i ? step.entry(i) : own;
+      if (posts) own_letters[k].post(own, 0);
     }
     __syncwarp();
-    note_failures(strip, lane() < count && !(shared.steps[lane()].share > 0));
+    note_failures(strip, has_failed);
   }
 };
 
