@@ -51,3 +51,10 @@ def test_a_first_call_that_cannot_be_replayed_does_not_keep_its_temporaries():
     a, b = torch.randn(2, 20_000, 40), torch.randn(2, 20_000, 1)
     forget_plans()
     assert peak_bytes(lambda: trilith.lstsq(a, b)) <= 8 * bytes_in([a, b])
+
+
+@pytest.mark.parametrize("function", [trilith.eigvalsh, trilith.svdvals, trilith.pinv], ids=lambda x: x.__name__)
+def test_a_matrix_that_is_repeated_is_decomposed_once(function):
+    a = torch.empty(256, 256)
+    results = function(a.expand(200, -1, -1), check_errors=False)
+    assert peak_bytes(lambda: function(a.expand(200, -1, -1), check_errors=False)) < results.nbytes + 20 * a.nbytes

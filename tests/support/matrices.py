@@ -148,6 +148,8 @@ def spectra_families(n, dtype, is_symmetric, device="cpu"):
         "zero diagonal": 1.0 * (distance.abs() == 1),
         "shift": 1.0 * (distance == -1),
         "ones": 1 + 0 * left,
+        "ones, centring": 1.0 * (distance == 0) - (1 + 0 * left) / n,
+        "ones, Laplacian": n * (distance == 0) - (1 + 0 * left),
     }
     return {name: (mirrored(a) if is_symmetric else a).to(dtype) for name, a in families.items()}
 

@@ -15,4 +15,4 @@ def assert_contract(matrices, is_symmetric, device):
     assert is_symmetric or (values >= 0).all()
     for name, *each in zip(matrices, *results, a, strict=True):
         measure = (bounds.eigh if is_symmetric else bounds.svd)(*each)
-        assert measure <= bounds.c_for(max(a.shape[1:]), is_random=name != "ones"), name
+        assert measure <= bounds.c_for(max(a.shape[1:]), is_random="ones" not in str(name)), name

@@ -15,7 +15,7 @@ from trilith._torch.operation import Operation, Result
 from trilith.linalg._failures import NO_SPECTRUM, UNCHECKED
 from trilith.linalg._formulas import product, skew_part, symmetric_part, triangle
 from trilith.linalg._outputs import checked_outputs, delivered
-from trilith.linalg._spectra import is_followed, over_gaps, with_failures_reported
+from trilith.linalg._spectra import is_followed, over_gaps, values_and_info, with_failures_reported
 
 
 class Eigenpairs(NamedTuple):
@@ -73,9 +73,10 @@ def _decomposed(A: Array, UPLO: str, out: Any, names: Sequence[str], *, check_er
         raise ArgumentError(f"UPLO is {UPLO!r}, but 'L' or 'U' is needed")
     a, has_vectors = as_square("A", A), len(names) > 1
     outputs = checked_outputs(out, dict(zip(names, _results(a, has_vectors).values(), strict=False)), A=a)
-    results = EIGH(a, UPLO in ("U", "u"), has_vectors or is_followed(a))
+    options = UPLO in ("U", "u"), has_vectors or is_followed(a)
+    results = EIGH(a, *options) if has_vectors else values_and_info(EIGH, a, *options)
     if check_errors:
-        NO_SPECTRUM.raise_first(results[2], *(("eigh", "eigh_ex") if has_vectors else ("eigvalsh", UNCHECKED)))
+        NO_SPECTRUM.raise_first(results[-1], *(("eigh", "eigh_ex") if has_vectors else ("eigvalsh", UNCHECKED)))
     return delivered(outputs, *results[: len(names)])
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from trilith._errors import ArgumentError, ArgumentTypeError
 from trilith._tensor.checks import Array, as_operand, as_square, check_flag
 from trilith._tensor.dtypes import FLOAT_TYPES, WIDE_TYPES
-from trilith._tensor.layouts import broadcast_shapes
+from trilith._tensor.layouts import broadcast_shapes, distinct_members
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import note, writes
 from trilith._torch.operation import Operation, Result
@@ -115,7 +115,7 @@ def _inverted(A: Tensor, atol: float | Tensor, rtol: float | Tensor, hermitian: 
     info = layouts["info"].allocate(A)
     if not A.numel():
         return layouts["out"].allocate(A), info.zero_()
-    read = A.tril() if hermitian else A
+    read = distinct_members(A).tril() if hermitian else distinct_members(A)
     scales = _into_range(read)
     if hermitian:
         values, u, own_info = EIGH(read.mul_(scales), False, True)
@@ -125,7 +125,8 @@ def _inverted(A: Tensor, atol: float | Tensor, rtol: float | Tensor, hermitian: 
     sizes = values[..., None, :].abs().double()
     cutoff = torch.fmax(scales.double() * atol, sizes.amax(-1, keepdim=True) * rtol).clamp_(min=0)
     divisors = values[..., None, :].masked_fill(sizes <= cutoff, torch.inf)
-    return product(v / divisors, u.mT).mul_(scales), info.copy_(own_info)
+    x = product(v / divisors, u.mT).mul_(scales)
+    return x.expand(layouts["out"].shape).contiguous(), info.copy_(own_info)
 
 
 def _change(change: Tensor, a: Tensor, x: Tensor) -> Tensor:

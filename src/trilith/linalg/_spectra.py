@@ -1,9 +1,14 @@
 """What the eigendecomposition and the SVD share: their reference's handling of failures, and gaps between values."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from trilith._torch.call_cache import note
+from trilith._torch.internals import is_plain_call
+from trilith.linalg._formulas import constant_factors
 
 _NOT_FINITE, _NOT_CONVERGED = 1, 2
 
@@ -32,6 +37,16 @@ def _converges(decompose: Callable[[Tensor], Sequence[Tensor]], matrix: Tensor) 
 def is_followed(a: Tensor) -> bool:
     """Whether a backward pass is to be expected. Vectors are then kept for it; other derivatives compute their own."""
     return a.requires_grad and torch.is_grad_enabled()
+
+
+def values_and_info(operation: Callable[..., Sequence[Tensor]], a: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    """Its first result and its last. Where no derivative can follow, what `expand` repeated is decomposed once."""
+    if is_plain_call(a) and 0 in a.stride()[:-2]:
+        note(None)
+        values, *_, info = constant_factors(operation, a, *options)
+        return values.contiguous(), info
+    values, *_, info = operation(a, *options)
+    return values, info
 
 
 def over_gaps(matrices: Tensor, values: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from trilith._torch.operation import Operation, Result
 from trilith.linalg._failures import NO_SPECTRUM, UNCHECKED
 from trilith.linalg._formulas import product, skew_part, symmetric_part
 from trilith.linalg._outputs import checked_outputs, delivered
-from trilith.linalg._spectra import is_followed, over_gaps, over_sums, with_failures_reported
+from trilith.linalg._spectra import is_followed, over_gaps, over_sums, values_and_info, with_failures_reported
 
 _DRIVERS = (None, "gesvd", "gesvdj", "gesvda")
 
@@ -80,7 +80,7 @@ def svdvals(A: Array, *, driver: str | None = None, check_errors: bool = True, o
     """Return the `S` of `svd`, at less cost. Without `check_errors` it does not wait, and failures are NaN."""
     a = _checked(A, driver, check_errors)
     outputs = checked_outputs(out, {"S": _results(a, "values")["S"]}, A=a)
-    s, _, _, info = SVD(a, "reduced" if is_followed(a) else "values")
+    s, info = values_and_info(SVD, a, "reduced" if is_followed(a) else "values")
     if check_errors:
         NO_SPECTRUM.raise_first(info, "svdvals", UNCHECKED)
     return delivered(outputs, s)[0]

@@ -42,6 +42,13 @@ def test_orders_with_several_panels_and_levels(device, is_symmetric, n):
     assert_contract({name: families[name] for name in ("normal", "repeated", "wilkinson")}, is_symmetric, device)
 
 
+def test_float64_sums_of_equal_terms_on_a_full_gpu(device):
+    identity = torch.eye(112, dtype=torch.float64)
+    assert_contract(
+        {f"ones {shift}": 1.5567461072876463 - shift * identity for shift in (92.14638762349425, 7, 112)}, True, device
+    )
+
+
 @either_kind
 def test_a_chase_that_spans_thread_blocks_and_goes_through_a_batch(device, monkeypatch, dtype, is_symmetric):
     a = mirrored(normal(3, 99, 99)).to(device, dtype)

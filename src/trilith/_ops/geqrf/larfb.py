@@ -123,7 +123,7 @@ class Reflectors(NamedTuple):
 
 def _least_split(count: int, dtype: torch.dtype) -> int:
     """Float64 products sum in order. On equal entries all of a block's sums err alike, and those errors add up."""
-    return math.ceil(math.sqrt(count) / 4) if dtype == torch.float64 and count > WARP else 1
+    return math.ceil(math.sqrt(count) / 4) if dtype == torch.float64 and count >= WARP else 1
 
 
 def cut(matrices: Operand, row: int) -> tuple[Operand, Operand]:
