@@ -23,6 +23,8 @@ CALLS = {
     "geqrf": lambda a: torch.geqrf(a).a,
     "linalg_householder_product.out": lambda a: torch.linalg.householder_product(a, a[0]),
     "ormqr": lambda a: torch.ormqr(a, a[0], a),
+    "_linalg_eigh": torch.linalg.eigvalsh,
+    "_linalg_svd": torch.linalg.svdvals,
     "mm": lambda a: torch.mm(a, a),
     "bmm": lambda a: torch.bmm(a[None], a[None].as_subclass(type(a))),
     "addmm": lambda a: torch.addmm(a, a, a),

@@ -126,7 +126,7 @@ def _inverted(A: Tensor, atol: float | Tensor, rtol: float | Tensor, hermitian: 
     cutoff = torch.fmax(scales.double() * atol, sizes.amax(-1, keepdim=True) * rtol).clamp_(min=0)
     divisors = values[..., None, :].masked_fill(sizes <= cutoff, torch.inf)
     x = product(v / divisors, u.mT).mul_(scales)
-    return x.expand(layouts["out"].shape).contiguous(), info.copy_(own_info)
+    return x if x.shape == layouts["out"].shape else layouts["out"].allocate(A).copy_(x), info.copy_(own_info)
 
 
 def _change(change: Tensor, a: Tensor, x: Tensor) -> Tensor:

@@ -2,8 +2,7 @@
 //
 // A step needs the products of its column's tail with itself and with each column to its right. They are all summed
 // at once: over a warp's lanes, its thread block's warps, and the group's thread blocks. Each warp scales the tail by
-// its own largest entry, so that no exchange need come before. The headroom keeps the tail's norm under 1, so that a
-// product overflows only if a column's norm does.
+// its own largest entry, so that no exchange need come before.
 #include "_kernels/deal.cuh"
 #include "_kernels/lanes.cuh"
 #include "_ops/geqrf/reflector.cuh"
@@ -82,6 +81,7 @@ class Factorisation : Deal {
     UNROLLED for (int r = 0; r < kDepth; ++r)
       UNROLLED for (int c = 0; c < kSlab; ++c)
         rows[r].at[c] = row_in_block(r) < a.rows && c < a.columns ? tile.at(row_in_block(r), c) : 0;
+    headroom = has_huge_entries() ? panel.headroom : 0;
     take_steps<kSlab, kSlab / 2>(), take_steps<kSlab / 2, kSlab / 4>(), take_steps<kSlab / 4, 0>();
     __syncthreads();
     store();
@@ -94,13 +94,22 @@ class Factorisation : Deal {
   const Index matrix;
   const Tile tile;
   const int columns = panel.a.columns;
-  int step = 0;
+  int step = 0, headroom;
   Real tau = 0;  // of the step that has this lane's number
   Line rows[kDepth];
 
   View own_rows_of(View whole) const {
     whole.data = whole.address(top, 0), whole.rows = max(0, min(block_rows(), whole.rows - top));
     return whole;
+  }
+
+  // Only then is the tail's norm kept under 1, so that a product overflows no sooner than a column's norm. On tiny
+  // entries that would cost digits.
+  bool has_huge_entries() const {
+    Real largest = 0;
+    UNROLLED for (const Line& row : rows)
+      UNROLLED for (const Real entry : row.at) largest = fmax(largest, fabs(entry));
+    return any_lane(exponent_of(largest) > kBias - 24);
   }
 
   template <int kLive, int kLeft> void take_steps() {
@@ -127,7 +136,7 @@ class Factorisation : Deal {
   template <int kLive> Total summed(const Real (&tail)[kDepth]) {
     Real largest = 0;
     UNROLLED for (const Real entry : tail) largest = fmax(largest, fabs(entry));
-    const int exponent = largest_in_warp(scaling_exponent(largest)) + panel.headroom;
+    const int exponent = largest_in_warp(scaling_exponent(largest)) + headroom;
     Vector<kLive> products{};
     UNROLLED for (int r = 0; r < kDepth; ++r) {
       const Real scaled = scaled_by(tail[r], -exponent);
