@@ -81,7 +81,8 @@ PRODUCTS = (
     _product(124, 120, 132, float32, 130),
     _product(1404, 1402, 130, float64),
     *(_product(7, 5, 6, dtype, 1003) for dtype in (float64, float32, bfloat16)),
-    *(_product(3, 1, 100_003, dtype) for dtype in (float64, float32, bfloat16)),
+    # Of only three sums, all might cancel by chance.
+    *(_product(3, 1, 100_003, dtype, 5) for dtype in (float64, float32, bfloat16)),
     *(_product(131, 77, 203, dtype) for dtype in (float64, float32, float16, bfloat16)),
     *(_layer(*size, dtype) for dtype in (float16, bfloat16, float8) for size in ((10, 200, 4112), (531, 2056, 528))),
     Case(
