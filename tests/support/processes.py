@@ -18,12 +18,13 @@ def output_of(process):
     return output
 
 
-def assert_sanitizer_finds_nothing(tool, *arguments):
-    """Run Python under one of compute-sanitizer's tools."""
+def assert_sanitizer_finds_nothing(tool, *arguments, kernels=()):
+    """Run Python under one of compute-sanitizer's tools; if kernels are named, on those alone."""
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"]
     sanitizer += ["--report-api-errors", "no"]  # cuda.bindings asks for functions that an older driver lacks
+    sanitizer += [word for name in kernels for word in ("--kernel-name", f"kns={name}")]
     if tool == "synccheck":  # it does not find a cluster's barriers by itself
         sanitizer += ["--num-cuda-barriers", "64"]
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or a stray address would still be PyTorch's

@@ -111,12 +111,14 @@ def test_a_long_chain_of_near_swaps_stays_orthogonal(device, monkeypatch):
     assert (q.mT @ q - torch.eye(200)).abs().max() <= 16 * bounds.EPS
 
 
-def test_only_one_triangle_of_a_wide_block_s_gram_matrix_is_needed(device, monkeypatch):
+def test_only_one_triangle_of_a_wide_block_s_gram_matrix_and_weights_is_needed(device, monkeypatch):
     monkeypatch.setattr(larfb, "_LEAST_FOR_A_TRIANGLE", 8)
     forget_plans()
     packed, tau = torch.geqrf(torch.randn(90, 30, dtype=torch.float64, device=device))
     for transpose in (False, True):
         assert_close(*(ormqr(packed, tau, packed, True, transpose) for ormqr in (trilith.ormqr, torch.ormqr)))
+    assert_close(trilith.householder_product(packed, tau), torch.linalg.householder_product(packed, tau))
+    assert_contract({"normal": torch.randn(700, 80)}, device)
     forget_plans()
 
 
@@ -184,7 +186,9 @@ def test_the_kernels_compile_within_shared_memory(monkeypatch, architecture):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", [(70_000, 5, 5), (9, 777, 777), (4501, 4501), (2, 30_001, 300), (1_200_003, 37), (300, 9001)], ids=str
+    "shape",
+    [(70_000, 5, 5), (9, 777, 777), (40_000, 515), (4501, 4501), (2, 30_001, 300), (1_200_003, 37), (300, 9001)],
+    ids=str,
 )
 def test_large_matrices_and_batches(dtype, shape):
     a = torch.randn(shape, dtype=dtype, device="cuda")

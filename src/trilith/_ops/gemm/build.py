@@ -47,10 +47,13 @@ def build(device: DeviceInfo, out: Operand, summing: Summing = USUAL_SUMMING, **
     return Program(*parts, multiply(device, out, product, summing=summing), workspaces=[temporaries])
 
 
-def build_minus_product(device: DeviceInfo, out: Operand, a: Operand, b: Operand, **terms: Any) -> Program:
+def build_minus_product(
+    device: DeviceInfo, out: Operand, a: Operand, b: Operand, b_is_upper: bool = False, **terms: Any
+) -> Program:
     """A factorisation's update. A column-major one is transposed, since products write rows best."""
     if out.stride(-2) == 1:
         out, a, b, terms = out.mT, b.mT, a.mT, {name: term.mT for name, term in terms.items()}
+        terms["a_triangle"] = "lower" if b_is_upper else None
     return build(device, out, a=a, b=b, dtype=out.dtype, alpha=Operand(Number(-1.0)), **terms)
 
 

@@ -53,7 +53,10 @@ class Reflectors(NamedTuple):
         )
 
     def times(self, device: DeviceInfo, c: Operand, is_transposed: bool, top: Operand | None = None) -> Program:
-        """`c` becomes Q c or Q^T c. With a `top`, c stands for that over zeros, whatever it holds."""
+        """`c` becomes Q c or Q^T c. With a `top`, c stands for that over zeros, whatever it holds.
+
+        A `top` is upper triangular, and comes only with Q. So the weights of V's columns are upper triangular too.
+        """
         *batch, rows, count = self.v.shape
         (c_top, c_rest), (v_top, v_rest) = (cut(each, rows if top is None else top.shape[-2]) for each in (c, self.v))
         workspace = Workspace()
@@ -76,7 +79,9 @@ class Reflectors(NamedTuple):
         solving = solved(gram, weights)
         assert solving
         updates = [build_minus_product(device, c_top, v_top, weights.mT, addend=top or c)]
-        updates += [build_minus_product(device, c_rest, v_rest, weights.mT)] if c_rest.shape[-2] else []
+        if c_rest.shape[-2]:
+            is_upper = _LEAST_FOR_A_TRIANGLE <= count == c.shape[-1]
+            updates.append(build_minus_product(device, c_rest, v_rest, weights.mT, b_is_upper=is_upper))
         return Program(*summing, solving, *updates, workspaces=[workspace])
 
     def _gram(self, device: DeviceInfo, out: Operand, is_transposed: bool) -> list[Program]:

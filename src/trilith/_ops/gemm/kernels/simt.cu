@@ -85,7 +85,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3) gemm_simt(const __grid
   const Entry* corner = a.data + first * a.column_stride;
   if (arguments.is_reduction) corner += column;
   else terms.b = b.data + column * b.row_stride + first * b.column_stride, terms.b_step = b.column_stride << log2_lanes;
-  UNROLLED for (int i = 0; i < kRows; ++i) terms.a[i] = corner + row_of(i) * a.row_stride;
+  UNROLLED for (int i = 0; i < kRows; ++i) {
+    // Outside a triangle no partial sums were written, so the diagonal's stand in.
+    const bool is_wanted = in_triangle(row_of(i), column, problem.out_triangle);
+    terms.a[i] = corner + (is_wanted ? row_of(i) : min(column, rows - 1)) * a.row_stride;
+  }
   Sums sums = rows == 1 ? terms.sum<1>(count) : terms.sum<kRows>(count);
   if (lanes > 1) sum_over(lanes, sums);
   if (task >= tasks || own > 0) return;
