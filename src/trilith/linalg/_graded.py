@@ -49,6 +49,13 @@ class PivotedQr(NamedTuple):
         x: Tensor = LASWP(times_q(self.packed, self.tau, short), self.pivots, True)
         return x.div_(self.scales)
 
+    def complement(self, b: Tensor, rank: Tensor) -> Tensor:
+        """The part of `b` that is orthogonal to so many first columns, if all scales are equal."""
+        turned = ORMQR(self.packed, self.tau, LASWP(b, self.pivots, False), True, True)
+        rest = turned * (torch.arange(b.shape[-2], device=b.device)[:, None] >= rank)
+        x: Tensor = LASWP(ORMQR(self.packed, self.tau, rest, True, False), self.pivots, True)
+        return x
+
 
 def graded_qr(factor: Factor, kept: Tensor) -> tuple[PivotedQr, Tensor]:
     """Factor the matrix times some M, and return that M too. `kept` is a row of flags, for the columns that count.

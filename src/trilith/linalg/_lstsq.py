@@ -23,6 +23,7 @@ from trilith.linalg._solves import as_right_hand_side, solution_of
 
 _SIDES, _SIDE = ("left", "right", "spare"), len(PivotedQr._fields)
 _NOISE, _MOST_NOISE = 64, 0.02  # by which two solutions' fits may differ: in eps of their terms, and as a share of b
+_SAME_SOLUTION = 1e-3  # relative; a repeat of a call is far closer, and the spare solution far from it
 
 
 class LstsqResult(NamedTuple):
@@ -56,9 +57,16 @@ def lstsq(A: Array, B: Array, rcond: float | None = None) -> LstsqResult:
     share = None if rcond is None else torch.finfo(a.dtype).eps if rcond < 0 else float(rcond)
     *factors, values, rank = constant_factors(_FACTORED, a, share)
     x = _BY_PSEUDOINVERSE(a, b, rank[..., None, None], *factors)
-    residuals = (product(a, x) - b).square().sum(-2) if rows > columns else a.new_empty(0)
+    residuals = _squared_residuals(a, x, b) if rows > columns else a.new_empty(0)
     values = a.new_empty(0) if rcond is None else values.contiguous()
     return LstsqResult(x[..., 0] if are_vectors else x, residuals, rank, values)
+
+
+def _squared_residuals(a: Tensor, x: Tensor, b: Tensor) -> Tensor:
+    """Their slope in x is zero. What rounding leaves of it is taken out, since x's own derivative would magnify it."""
+    r = product(a, x) - b
+    slope = product(a.detach().mT, 2 * r.detach()).nan_to_num(0, 0, 0)
+    return r.square().sum(-2) - (slope * (x - x.detach())).sum(-2)
 
 
 def _factor_layouts(a: Tensor, **_: float | None) -> dict[str, Result]:
@@ -101,7 +109,7 @@ def _solved(a: Tensor, b: Tensor, rank: Tensor, middle: Tensor, spare_middle: Te
         return x
     noise = (_NOISE * eps * product(distinct_members(a).abs(), safe.abs())).amax(-2, True)
     sizes = b.abs().amax(-2, True)
-    allowed = noise.clamp_(math.sqrt(eps) * sizes, _MOST_NOISE * sizes)
+    allowed = noise.clamp_(eps ** (1 / 3) * sizes, _MOST_NOISE * sizes)
     return x.copy_(x.where(product(a, x - safe).abs_().amax(-2, True) <= allowed, safe))
 
 
@@ -110,42 +118,64 @@ def _solution_layout(a: Tensor, b: Tensor, **_: Tensor) -> dict[str, Result]:
 
 
 class _Pseudoinverse:
-    """Products with it, which are differentiable in the matrix."""
+    """Products with it, which are differentiable in the matrix. They never turn to the spare factors by themselves."""
 
-    def __init__(self, a: Tensor, rank: Tensor, *factors: Tensor) -> None:
-        self._a, self._rank, self._factors = a, rank, factors
+    def __init__(self, a: Tensor, rank: Tensor, *factors: Tensor, is_spare: bool = False) -> None:
+        left, right, spare = (PivotedQr(*factors[first : first + _SIDE]) for first in range(0, 3 * _SIDE, _SIDE))
+        self._a, self._rank, self._left = a, rank, left
+        self._right, self._middle = (spare, factors[-1]) if is_spare else (right, factors[-2])
         # At full rank a projection is zero, and computing it would only add its rounding errors.
         self.has_residual, self.has_null_space = rank < a.shape[-2], rank < a.shape[-1]
 
     def times(self, b: Tensor) -> Tensor:
-        x: Tensor = _BY_PSEUDOINVERSE(self._a, b, self._rank, *self._factors)
-        return x
+        return self._product(self._a, b, self._left, self._right, self._middle)
 
     def transposed_times(self, b: Tensor) -> Tensor:
-        left, right, middle = self._factors[:_SIDE], self._factors[_SIDE : 2 * _SIDE], self._factors[-2].mT
-        x: Tensor = _BY_PSEUDOINVERSE(self._a.mT, b, self._rank, *right, *left, *left, middle, middle)
+        return self._product(self._a.mT, b, self._right, self._left, self._middle.mT)
+
+    def null_part(self, vectors: Tensor, spanned: Tensor) -> Tensor:
+        """`vectors - spanned` cancels in large columns, so it gives only the derivatives."""
+        plain = vectors - spanned
+        return self._right.complement(vectors.detach(), self._rank) + (plain - plain.detach())
+
+    def misses(self, x: Tensor, b: Tensor) -> Tensor:
+        """A row of flags, for the solutions that came from the spare factors."""
+        x = x.detach()
+        unit = x.abs().sum(-2, keepdim=True)
+        return (self.times(b).detach() - x).abs().sum(-2, keepdim=True) > _SAME_SOLUTION * unit
+
+    def _product(self, a: Tensor, b: Tensor, left: PivotedQr, right: PivotedQr, middle: Tensor) -> Tensor:
+        x: Tensor = _BY_PSEUDOINVERSE(a, b, self._rank, *left, *right, *right, middle, middle)
         return x
 
 
 def _tangent(tangents: Changes, x: Tensor, a: Tensor, b: Tensor, *rest: Tensor) -> Tensor:
-    """Golub and Pereyra's formula."""
+    """Golub and Pereyra's formula. A spare solution has none in the matrix, since its units move with that."""
     inverse, (of_a, of_b) = _Pseudoinverse(a, *rest), tangents[:2]
+    is_spare = inverse.misses(x, b)
     if of_a is None:
-        return inverse.times(minus(of_b, None))
+        return (
+            _Pseudoinverse(a, *rest, is_spare=True)
+            .times(side := minus(of_b, None))
+            .where(is_spare, inverse.times(side))
+        )
     turn = product(of_a.mT, inverse.transposed_times(x * inverse.has_null_space))
     tilt = inverse.transposed_times(product(of_a.mT, (b - product(a, x)) * inverse.has_residual))
-    return inverse.times(minus(of_b, product(of_a, x)) + tilt - product(a, turn)) + turn
+    within = inverse.times(minus(of_b, product(of_a, x)) + tilt)
+    return (within + inverse.null_part(turn, inverse.times(product(a, turn)))).masked_fill(is_spare, torch.nan)
 
 
 def _gradients(wanted: Wanted, gradient: Tensor, x: Tensor, a: Tensor, b: Tensor, *rest: Tensor) -> Changes:
     """The adjoint of `_tangent`."""
     inverse = _Pseudoinverse(a, *rest)
-    y = inverse.transposed_times(gradient)
+    is_spare, y = inverse.misses(x, b), inverse.transposed_times(gradient)
+    of_b = _Pseudoinverse(a, *rest, is_spare=True).transposed_times(gradient).where(is_spare, y)
     if not wanted[0]:
-        return None, y
-    left = -y, b - product(a, x), inverse.transposed_times(x * inverse.has_null_space)
-    right = x, inverse.times(y * inverse.has_residual), gradient - product(a.mT, y)
-    return product(*outer_operands(torch.cat(left, -1), torch.cat(right, -1), a)), y
+        return None, of_b
+    first = -y.masked_fill(is_spare & (gradient != 0).any(-2, keepdim=True), torch.nan)
+    left = first, b - product(a, x), inverse.transposed_times(x * inverse.has_null_space)
+    right = x, inverse.times(y * inverse.has_residual), inverse.null_part(gradient, product(a.mT, y))
+    return product(*outer_operands(torch.cat(left, -1), torch.cat(right, -1), a)), of_b
 
 
 _FACTORS = ", ".join(

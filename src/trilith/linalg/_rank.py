@@ -13,6 +13,7 @@ from trilith.linalg._solves import SOLVE_TRIANGULAR
 from trilith.linalg._svd import SVD
 
 _ROUNDINGS = 4  # in eps: the entries themselves cannot tell columns apart that are closer
+_WIDE_ROUNDINGS = 64  # centring leaves a wide matrix's rows dependent, but only to within its means' roundings
 
 
 class RankFactors(NamedTuple):
@@ -44,6 +45,9 @@ def rank_factors(a: Tensor, rcond: float | None) -> RankFactors:
     eps, count = torch.finfo(a.dtype).eps, min(a.shape[-2:])
     rows, columns, r = _equilibrated(a) if rcond is None else _as_given(a)
     long, short = (columns, rows) if _is_wide(a) else (rows, columns)
+    # Exact zeros bound the rank, though the vectors' errors give them values.
+    zeros = (r == 0).all(-2, keepdim=True).sum(-1, True).maximum((r.diagonal(0, -2, -1) == 0).any(-1)[..., None, None])
+    may_count = torch.arange(count, device=a.device) < count - zeros
     lengths = r.norm(dim=-2, keepdim=True).mT if rcond is None else torch.ones_like(short)
     divisors = lengths.masked_fill(lengths == 0, 1)
     v = SVD(r.div_(divisors.mT), "reduced")[2]
@@ -51,12 +55,13 @@ def rank_factors(a: Tensor, rcond: float | None) -> RankFactors:
     r = _r_of(turned := product(tall, v / divisors))
     values = r.diagonal(dim1=-2, dim2=-1).abs()[..., None, :]
     largest = values.amax(-1, keepdim=True)
-    least = (_ROUNDINGS * largest).clamp(min=math.sqrt(count)) * eps if rcond is None else rcond * largest
-    kept = values > least
+    roundings = max(_ROUNDINGS, min(a.shape[-1], _WIDE_ROUNDINGS)) if _is_wide(a) else _ROUNDINGS
+    least = (roundings * largest).clamp(min=math.sqrt(count)) * eps if rcond is None else rcond * largest
+    kept = (values > least) & may_count
     # A dropped column's part along the kept ones is the error of its vector, which this takes out.
     v = product(v, SOLVE_TRIANGULAR(r.where(kept & kept.mT, identity_like(r)), r * kept.mT, True, True, False).mT)
     values, order = values.sort(dim=-1, descending=True, stable=True)  # the first QR's error can outrank a real value
-    kept = values > least
+    kept = (values > least) & may_count
     is_full = kept[..., -1:]  # then the matrix itself is one factor, and nothing has been rounded
     turned = tall.where(is_full, turned.take_along_dim(order, -1).mul_(kept))
     v = identity_like(v).where(is_full, v.take_along_dim(order, -1))

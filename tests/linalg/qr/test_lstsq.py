@@ -320,3 +320,41 @@ def test_a_compiled_call_at_a_lower_rank(quick_device, shape, rcond):
         fit = function(own := a.clone().requires_grad_(), b, rcond)
         outcomes.append((*fit, *torch.autograd.grad(fit.solution.sum(), own)))
     assert_close(*outcomes)
+
+
+def test_gradients_beside_a_null_space_in_mixed_units(any_device):
+    groups, prices = torch.eye(3)[torch.arange(40) % 3], torch.randint(10**4, 10**6, (40, 1))
+    a, b = torch.cat([torch.ones(40, 1), groups, prices], 1).to(any_device), torch.randn(40, 1, device=any_device)
+
+    def gradients(a, b):
+        fit = trilith.lstsq(a.requires_grad_(), b)
+        return torch.stack([torch.autograd.grad(each.sum(), a, retain_graph=True)[0] for each in fit[:2]])
+
+    exact = gradients(a.double(), b.double())
+    assert ((gradients(a, b) - exact).norm(dim=-2) < 1e-3 * exact.norm(dim=-2)).all()
+
+
+def test_the_second_derivative_of_the_residuals():
+    inputs = [x.requires_grad_() for x in (normal(6, 3), normal(6, 2))]
+    assert gradgradcheck(lambda *x: trilith.lstsq(*x).residuals, inputs, check_fwd_over_rev=True)
+
+
+def test_derivatives_are_those_of_the_solution_that_is_returned():
+    t = torch.rand(50, 12, 1, dtype=torch.float64)
+    a, b = ((10 ** (3 * t - 2)) ** torch.arange(16)).requires_grad_(), torch.sin(6 * t).requires_grad_()
+    x = trilith.lstsq(a, b).solution
+    of_a, of_b = torch.autograd.grad(x, (a, b), x)
+    assert_close((of_b * b).sum((1, 2)), x.square().sum((1, 2)), rtol=0.05, atol=0)
+    assert of_a.isnan().any()
+
+
+def test_centred_data_with_more_features_than_rows(quick_device):
+    x = torch.randn(30, 200, device=quick_device) + 10
+    assert trilith.lstsq(x - x.mean(0), x[:, 0]).rank == 29
+
+
+@pytest.mark.parametrize("rcond", [0, 1e-15])
+def test_a_zero_column_at_a_tiny_rcond(any_device, rcond):
+    a, b = torch.randn(30, 6, device=any_device), torch.randn(30, 1, device=any_device)
+    a[:, 1] = 0
+    assert_close(trilith.lstsq(a, b, rcond)[:3], trilith.lstsq(a, b)[:3])

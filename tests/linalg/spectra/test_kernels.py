@@ -142,6 +142,16 @@ def test_a_matrix_whose_sweeps_run_out_is_reported_alone(emulator):
     assert_close(values, torch.tensor([[1], [torch.nan]]).expand(2, 9), equal_nan=True)
 
 
+def test_a_root_that_is_lost_is_reported_alone(emulator):
+    a = torch.stack([torch.eye(40), mirrored(torch.randn(40, 40))])
+    trilith.eigh(a)
+    emulator.plant("node.value = root.value();", "node.value = count > 32 && own == 7 ? not_a_number() : root.value();")
+    values, vectors, info = trilith.eigh_ex(a)
+    assert info.tolist() == [0, 2]
+    assert_close(values, torch.tensor([[1], [torch.nan]]).expand(2, 40), equal_nan=True)
+    assert vectors[1].isnan().all()
+
+
 def test_bisection_alone_finds_the_secular_roots(emulator):
     families = {"normal": mirrored(torch.randn(40, 40))}
     trilith.eigh(families["normal"])

@@ -8,25 +8,30 @@ struct Level {
 
 enum Phase { kSolve, kWeigh, kColumns };
 
+// Or -1 if any is NaN, since they then have no order.
 inline int rank_of(const Node* nodes, int count, int own) {
   const Real value = nodes[own].value;
   int rank = 0;
+  bool is_lost = false;
 #pragma unroll 8
   for (int place = 0; place < count; ++place) {
     const Real other = nodes[place].value;
     rank += other == value ? place < own : kSingular == (other > value);
+    is_lost |= other != other;
   }
-  return rank;
+  return is_lost ? -1 : rank;
 }
 
 // Writes a value where it belongs. `order` says which place each column is for.
 inline void sort(const Level& level, Index matrix, int place, const Node& node) {
   const Tree& tree = level.tree;
   const Scale scale = Scale::noted(level.notes, matrix);
-  const Index sorted = matrix * tree.n + rank_of(tree.nodes + matrix * tree.places, tree.n, place);
+  const int rank = rank_of(tree.nodes + matrix * tree.places, tree.n, place);
+  const Info info = !scale.is_finite() ? kNotFinite : rank < 0 ? kNotConverged : kFine;
+  const Index sorted = matrix * tree.n + (rank < 0 ? place : rank);
   const Real value = scaled_by(scaled_by(node.value, -tree.shifts[matrix]), scale.shift());
-  level.values[sorted] = scale.is_finite() ? value : not_a_number(), level.order[sorted] = place;
-  if (place == 0) level.info[matrix] = scale.is_finite() ? kFine : kNotFinite;
+  level.values[sorted] = info ? not_a_number() : value, level.order[sorted] = place;
+  if (place == 0) level.info[matrix] = info;
 }
 
 // Places past the matrix's end get zeros, since the product takes them too.
