@@ -10,7 +10,7 @@ def test_on_the_cpu_every_definition_passes_and_nothing_is_recorded(command, mon
     monkeypatch.setenv("TRILITH_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     run = command("check")
-    assert (run.status, len(run.remarks)) == (0, 1)
+    assert (run.status, len(run.remarks)) == (0, 1), run.output
     assert "no CUDA GPU found" in run.remarks[0]
     assert all(re.search(rf"{name} +{len(cases)} +0 +0 ", run.output) for name, cases in catalogue.FAMILIES.items())
     assert "No kernel was checked" in run.output

@@ -8,7 +8,7 @@ from torch import float8_e4m3fn as float8
 from torch.nn.functional import gelu
 
 from trilith import blas
-from trilith._check.case import Case, name_of, normal
+from trilith._check.case import Case, Draw, name_of, normal
 from trilith.blas._matmul import linear, matmul
 
 _PACKED = 1031, 1043, 1027  # large enough for FP16 planes
@@ -18,6 +18,16 @@ _MIDDLE = 901, 903, 307  # on Hopper, these are split inside the product's kerne
 def _product(m: int, n: int, k: int, dtype: torch.dtype, *batch: int) -> Case:
     inputs = normal(*batch, m, k, dtype=dtype), normal(*batch, k, n, dtype=dtype)
     return Case(name_of("matmul", dtype, *batch, m, n, k), matmul, torch.matmul, inputs)
+
+
+def _long_sums(dtype: torch.dtype) -> Case:
+    """Of integers, which are exact in any order. Otherwise a CPU's own float32 sums would be over the limit."""
+
+    def whole(draw: Draw) -> Draw:
+        return lambda generator: (4 * draw(generator)).round()
+
+    case = _product(3, 1, 100_003, dtype)
+    return case._replace(inputs=[*map(whole, case.inputs)])
 
 
 def _layer(m: int, n: int, k: int, dtype: torch.dtype) -> Case:
@@ -81,8 +91,7 @@ PRODUCTS = (
     _product(124, 120, 132, float32, 130),
     _product(1404, 1402, 130, float64),
     *(_product(7, 5, 6, dtype, 1003) for dtype in (float64, float32, bfloat16)),
-    # Of only three sums, all might cancel by chance.
-    *(_product(3, 1, 100_003, dtype, 5) for dtype in (float64, float32, bfloat16)),
+    *(_long_sums(dtype) for dtype in (float64, float32, bfloat16)),
     *(_product(131, 77, 203, dtype) for dtype in (float64, float32, float16, bfloat16)),
     *(_layer(*size, dtype) for dtype in (float16, bfloat16, float8) for size in ((10, 200, 4112), (531, 2056, 528))),
     Case(
