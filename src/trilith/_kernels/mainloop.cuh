@@ -207,38 +207,49 @@ class Mainloop {
     return as_fragments(sums, steps);
   }
 
-  // The same for steps in TF32, in units of kTf32Unit. Each warp splits one block of the right operand, and leaves its
-  // two parts where that block and its own were, which no other warp reads.
-  PartialSum sum_in_tf32(PipelineState& state, int most) const {
-    Terms sums = {}, terms;
-    int steps = 0;
-    do {
-      Stage& stage = state.stage();
-      Tf32 own = Tf32::left(stage.step.left.floats(role.warp).fragment());
-      const Tf32 other = Tf32::right(role.right_of(stage)->floats(role.warp).fragment());
-      __syncwarp();
-      store_quarters(stage.step.right->blocks[role.warp], other.high);
-      store_quarters(stage.step.left.slabs->blocks[role.warp], other.low);
-      fence_proxy_async_shared(), bar_sync<kSplitBarrier>(kTileBlocks);
+  // Each warp splits one block of the right operand, and leaves its two parts where that block and its own were, which
+  // no other warp reads. Returns its own.
+  Fragment split_in_place(Stage& stage) const {
+    const Fragment own = stage.step.left.floats(role.warp).fragment();
+    const Tf32 other = Tf32::right(role.right_of(stage)->floats(role.warp).fragment());
+    __syncwarp();
+    store_quarters(stage.step.right->blocks[role.warp], other.high);
+    store_quarters(stage.step.left.slabs->blocks[role.warp], other.low);
+    fence_proxy_async_shared();
+    return own;
+  }
 
-      const WgmmaOperand high = operand_from(stage.step.right->blocks[0]);
-      const WgmmaOperand low = operand_from(stage.step.left.slabs->blocks[0]);
-      constexpr int kToSecondHalf = sizeof(Slot) / 4;
-      const auto multiply = [&](bool keeps_low_by_low) {
-        wgmma_fence();
-        UNROLLED for (int half = 0; half < 2; ++half) {
-          wgmma(terms, own.high[half], low + half * kToSecondHalf, half > 0);
-          wgmma(terms, own.low[half], high + half * kToSecondHalf, true);
-          if (keeps_low_by_low) wgmma(terms, own.low[half], low + half * kToSecondHalf, true);
-        }
-        UNROLLED for (int half = 0; half < 2; ++half)
-          wgmma(terms, own.high[half], high + half * kToSecondHalf, true);
-        wgmma_commit_group(), wgmma_wait_group<0>(), fence_operand(terms);
-      };
-      role.keeps_low_by_low ? multiply(true) : multiply(false);
-      state.consumer_release_unfenced(), state.advance();
+  // The same for steps in TF32, in units of kTf32Unit. A step is split while the one before is multiplied.
+  PartialSum sum_in_tf32(PipelineState& state, int most) const {
+    return role.keeps_low_by_low ? sum_tf32<true>(state, most) : sum_tf32<false>(state, most);
+  }
+
+  template <bool kKeepsLowByLow> PartialSum sum_tf32(PipelineState& state, int most) const {
+    constexpr int kToSecondHalf = sizeof(Slot) / 4;
+    Terms sums = {}, terms;
+    Fragment next = split_in_place(state.stage());
+    int steps = 0;
+#pragma unroll 1
+    for (bool goes_on = true; goes_on;) {
+      const PipelineState busy = state;
+      const WgmmaOperand high = operand_from(busy.stage().step.right->blocks[0]);
+      const WgmmaOperand low = operand_from(busy.stage().step.left.slabs->blocks[0]);
+      const Tf32 own = Tf32::left(next);  // no sooner, as the tensor core reads these registers until it is awaited
+      bar_sync<kSplitBarrier>(kTileBlocks), wgmma_fence();
+      UNROLLED for (int half = 0; half < 2; ++half) {
+        wgmma(terms, own.high[half], low + half * kToSecondHalf, half > 0);
+        wgmma(terms, own.low[half], high + half * kToSecondHalf, true);
+        if (kKeepsLowByLow) wgmma(terms, own.low[half], low + half * kToSecondHalf, true);
+      }
+      UNROLLED for (int half = 0; half < 2; ++half) wgmma(terms, own.high[half], high + half * kToSecondHalf, true);
+      wgmma_commit_group();
+
+      state.advance();
+      goes_on = ++steps < most && role.path_of(state) == Path::kTf32;
+      if (goes_on) next = split_in_place(state.stage());
+      wgmma_wait_group<0>(), fence_operand(terms), fence_operand(next.at), busy.consumer_release_unfenced();
       UNROLLED for (int i = 0; i < kTile / 2; ++i) sums[i] += terms[i];
-    } while (++steps < most && role.path_of(state) == Path::kTf32);
+    }
     return as_fragments(sums, steps);
   }
 #endif

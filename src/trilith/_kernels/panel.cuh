@@ -70,7 +70,11 @@ template <class Await> void substitute(Row& row, const Triangle& triangle, Await
 // that were sent a step ahead, and only what is not needed within two steps goes through shared memory.
 struct PivotChain {
   Real diagonal;  // a copy of the lane's entry on the diagonal
-  Real pivot = from_lane(0, diagonal), next_diagonal = from_lane(1, diagonal), below_pivot;
+  Real pivot, below_pivot, next_diagonal;
+
+  explicit PivotChain(Slot& block)
+      : diagonal(block.at(own_row(), own_row())), pivot(block.at(0, 0)), below_pivot(block.at(1, 0)),
+        next_diagonal(block.at(1, 1)) {}
 
   // Finishes column k and takes it out of the next two. Returns 1 / sqrt(its pivot).
   Real advance(Row& row, int k) {
@@ -89,12 +93,12 @@ struct PivotChain {
   }
 };
 
-// Factors the block in the first 16 lanes, records that in `triangle`, and solves the other lanes' rows against it.
-// `diagonal` is the row's entry on the diagonal. Its pivot is returned, and from there on the row is undefined.
-// `signal` is called as each third is recorded.
-template <class Signal> Real factor(Row& row, Real diagonal, Triangle& triangle, Signal signal) {
-  PivotChain chain{diagonal};
-  chain.below_pivot = from_lane(1, row.at[0]);
+// Factors the block whose rows the first 16 lanes have, leaves its triangle in its place, and solves the other lanes'
+// rows against that. A row's pivot is returned, and from there on the row is undefined. `signal` is called as each
+// third is recorded.
+template <class Signal> Real factor(Row& row, Slot& block, Signal signal) {
+  PivotChain chain(block);
+  Triangle& triangle = block.as<Triangle>();
   Real own_pivot = 0;
   __syncwarp();
   for_each_third([&](auto third) {
@@ -179,47 +183,69 @@ template <class Units, bool kKeepsLowByLow> struct ColumnUpdate {
   void subtract_planes(Fragment (&blocks)[2], Fragment (&small)[2], int k, bool is_last) const {
     const PackedFragment right = load_packed<kRight>(above.slots[k]);
     const PackedFragment lefts[2] = {load_packed<kLeft>(rows[0].slots[k]), load_packed<kLeft>(rows[1].slots[k])};
+    const Fragment large[2] = {large_terms(lefts[0], right), large_terms(lefts[1], right)};
+    UNROLLED for (int i = 0; i < 2; ++i) add_small_terms(small[i], lefts[i], right, kKeepsLowByLow);
     UNROLLED for (int i = 0; i < 2; ++i) {
-      Fragment terms = large_terms(lefts[i], right);
-      add_small_terms(small[i], lefts[i], right, kKeepsLowByLow);
-      if (IS_SPLIT && (is_last || !Units::kLetSmallTermsWait))
-        add_times(terms, small[i], kLowUnit), small[i] = {};
       const auto factor_of = [&](int r) { return -units.of_own(i, fragment_row(r), k) * units.of_above(k); };
-      add_times_each(blocks[i], unbiased(terms), factor_of);
+      add_times_each(blocks[i], unbiased(large[i]), factor_of);
+      if (IS_SPLIT && (is_last || !Units::kLetSmallTermsWait))
+        add_times_each(blocks[i], small[i], [&](int r) { return factor_of(r) * kLowUnit; }), small[i] = {};
     }
   }
 
-  // In place, since the registers to do otherwise would be spilled on the usual path too.
+#if IS_SPLIT
+  auto floats_above(int k) const {
+    return floats_in(above.slots[k], above.forms[k], [this, k](int) { return units.of_above(k); });
+  }
+
+  auto own_floats(int i, int k) const {
+    const BlockRow own = i ? rows[1] : rows[0];
+    return floats_in(own.slots[k], own.forms[k], [this, i, k](int row) { return units.of_own(i, row, k); });
+  }
+
+#endif
+
   void run_on_floats(bool awaits_turn) const {
 #if IS_SPLIT
 #pragma unroll 1
-    for (int k = 0; k < column; ++k) {
-      if (awaits_turn && k + 1 == column) pingpong.await_turn();
-      const auto right = floats_in(above.slots[k], above.forms[k], [&](int) { return units.of_above(k); });
-      const auto left = [&](int i) {
-        const BlockRow own = i ? rows[1] : rows[0];
-        return floats_in(own.slots[k], own.forms[k], [&, i](int row) { return units.of_own(i, row, k); });
-      };
-      if (!has_form(k, kIsFloats)) {
-        Fragment blocks[2] = {rows[0].slots[column].get(), rows[1].slots[column].get()}, small[2] = {};
-        subtract_planes(blocks, small, k, true), put(blocks);
-      } else if (has_form(k, kIsHuge)) {
-        subtract_from_each(1, [&](int i) { return plain_product(left(i), right); });
-      } else if (FEW_REGISTERS) {
-        subtract_from_each(kTf32Unit, [&](int i) {
-          return unbiased(product(Tf32::left(left(i).fragment()), Tf32::right(right.fragment()), true));
-        });
-      } else {
-        const Fragment fragments[2] = {left(0).fragment(), left(1).fragment()};
-        const Tf32 split = Tf32::right(right.fragment());
-        Fragment blocks[2] = {rows[0].slots[column].get(), rows[1].slots[column].get()};
-        UNROLLED for (int i = 0; i < 2; ++i)
-          add_times(blocks[i], unbiased(product(Tf32::left(fragments[i]), split, true)), -kTf32Unit);
-        put(blocks);
-      }
+    for (int first = 0, end = column - 1; first < column; first = end++) {
+      if (awaits_turn && end == column) pingpong.await_turn();
+      if (first == end) continue;
+      if (FEW_REGISTERS || has_form(min(first + lane(), end - 1), kIsHuge)) subtract_in_place(first, end);
+      else subtract_in_tf32(first, end);
     }
 #endif
   }
+
+#if IS_SPLIT
+  void subtract_in_tf32(int first, int end) const {
+    Fragment blocks[2] = {rows[0].slots[column].get(), rows[1].slots[column].get()};
+#pragma unroll 1
+    for (int k = first; k < end; ++k) {
+      const auto first_left = own_floats(0, k), second_left = own_floats(1, k);
+      const auto right = floats_above(k);
+      const PackedFragment packed[3] = {first_left.words(), second_left.words(), right.words()};  // loads overlap
+      const Fragment fragments[2] = {first_left.fragment(packed[0]), second_left.fragment(packed[1])};
+      const Tf32 split = Tf32::right(right.fragment(packed[2]));
+      UNROLLED for (int i = 0; i < 2; ++i)
+        add_times(blocks[i], unbiased(product(Tf32::left(fragments[i]), split, kKeepsLowByLow)), -kTf32Unit);
+    }
+    put(blocks);
+  }
+
+  // With few registers, to do otherwise would spill them on the usual path too.
+  void subtract_in_place(int first, int end) const {
+#pragma unroll 1
+    for (int k = first; k < end; ++k) {
+      const auto right = floats_above(k);
+      if (FEW_REGISTERS && !has_form(k, kIsHuge))
+        subtract_from_each(kTf32Unit, [&](int i) {
+          return unbiased(product(Tf32::left(own_floats(i, k).fragment()), Tf32::right(right.fragment()), true));
+        });
+      else subtract_from_each(1, [&](int i) { return plain_product(own_floats(i, k), right); });
+    }
+  }
+#endif
 
   template <class TermsOf> void subtract_from_each(Real unit, TermsOf terms_of) const {
 #pragma unroll 1

@@ -41,7 +41,11 @@ template <class Stage, class Count = unsigned> struct Pipeline {
     void consumer_wait() const { full().wait(phase); }
     // The second will do for a warp that has not loaded from the stage, or has since stored what it made of its loads.
     void consumer_release() const { fence_proxy_async_shared(), consumer_release_unfenced(); }
-    void consumer_release_unfenced() const { arrive_as_warp(pipeline.empty[index]); }
+    // A warp may stand in for others, which then must not await the stage.
+    void consumer_release_unfenced(int warps = 1) const {
+      __syncwarp();
+      if (lane() < warps) pipeline.empty[index].arrive();
+    }
 
     void advance() {
       if (++index == kStages) index = 0, ++phase;

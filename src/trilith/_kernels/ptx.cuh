@@ -122,8 +122,16 @@ inline void mma(float& c0, float& c1, float& c2, float& c3,
         "r"(__float_as_int(bottom[1])), "r"(__float_as_int(b[0])), "r"(__float_as_int(b[1])));
 }
 
+// DEEP_DMMA takes the whole depth in one instruction. That is quicker only where warps hide each other's latency.
 inline void mma(double& c0, double& c1, double& c2, double& c3,
                 const double (&top)[4], const double (&bottom)[4], const double (&b)[4]) {
+#if __CUDA_ARCH__ >= 900 && DEEP_DMMA
+  asm("mma.sync.aligned.m16n8k16.row.col.f64.f64.f64.f64"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7, %8, %9, %10, %11}, {%12, %13, %14, %15}, {%0, %1, %2, %3};"
+      : "+d"(c0), "+d"(c1), "+d"(c2), "+d"(c3)
+      : "d"(top[0]), "d"(bottom[0]), "d"(top[1]), "d"(bottom[1]), "d"(top[2]), "d"(bottom[2]), "d"(top[3]),
+        "d"(bottom[3]), "d"(b[0]), "d"(b[1]), "d"(b[2]), "d"(b[3]));
+#else
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
 #if __CUDA_ARCH__ >= 900
@@ -135,6 +143,7 @@ inline void mma(double& c0, double& c1, double& c2, double& c3,
         : "+d"(c0), "+d"(c1), "+d"(c2), "+d"(c3)
         : "d"(top[k]), "d"(bottom[k]), "d"(b[k]));
   }
+#endif
 }
 
 // 1 / x within a unit in the last place. A subnormal counts as zero, and so does such a result.

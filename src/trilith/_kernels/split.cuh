@@ -191,8 +191,10 @@ template <class UnitOf> struct Floats {
     return form & kIsFloats ? as_floats(high, low) : widened(high, low, unit_of(row));
   }
 
-  Fragment fragment() const {
-    const PackedFragment packed = load_packed<kLeft>(slot);
+  PackedFragment words() const { return load_packed<kLeft>(slot); }
+  Fragment fragment() const { return fragment(words()); }
+
+  Fragment fragment(const PackedFragment& packed) const {
     Fragment block;
     const auto fill = [&](auto pair_of) {
       for_each_entry([&](int r, int c) {

@@ -63,26 +63,28 @@ void solve_tile(Slot* tile, unsigned char* forms, PipelineState& state, PingPong
   const BlockRow rows[2] = {{tile + first, forms + first}, {tile + first + kTileBlocks, forms + first + kTileBlocks}};
   bool has_floats = false;
 #pragma unroll 1
-  for (int column = 0; column < kTileBlocks; ++column, state.advance()) {
-    Slot* above = state.stage().diagonal;
-    Triangle& triangle = above->as<Triangle>();
-    state.consumer_wait();
-    if (pingpong.has_turn(column)) {
-      Row row = tile[own + column].get_row();
-      const PackedRow packed = solve(column, row, triangle);
-      __syncwarp();
-      store_packed(tile[own + column], packed);
-      if (IS_SPLIT && own_row() == 0) forms[own + column] = packed.form;
-      pingpong.end_turn(column, kTileBlocks);
-      keep(column, row, packed);
-    } else if (column + 1 < kTileBlocks) {
-      const BlockRow next = {above + 1, triangle.next_forms()};
-      const auto units = units_for(triangle);
+  for (int column = pingpong.team(); column < kTileBlocks; column += 2) {
+    if (column > 0) {
+      Slot* above = state.stage().diagonal;
+      Triangle& before = above->as<Triangle>();
+      state.consumer_wait();
+      const auto units = units_for(before);
       using Update = ColumnUpdate<decltype(units), kKeepsLowByLow>;
-      Update{pingpong, {rows[0], rows[1]}, next, column + 1, units}.run(has_floats);
+      Update{pingpong, {rows[0], rows[1]}, {above + 1, before.next_forms()}, column, units}.run(has_floats);
+      state.consumer_release_unfenced(), state.advance();
     }
-    state.consumer_release_unfenced();
+    Slot& slot = tile[own + column];
+    Row row = slot.get_row();
+    state.consumer_wait();
+    const PackedRow packed = solve(column, row, state.stage().diagonal->as<Triangle>());
+    __syncwarp();
+    store_packed(slot, packed);
+    if (IS_SPLIT && own_row() == 0) forms[own + column] = packed.form;
+    pingpong.end_turn(column, kTileBlocks);
+    keep(column, row, packed);
+    state.consumer_release_unfenced(column + 1 < kTileBlocks ? 1 : 2), state.advance();
   }
+  if (pingpong.team() == 0) state.advance();
 }
 
 template <class Task> Task uniform_task(Task task) {
@@ -113,8 +115,8 @@ template <class Task> struct TileScheduler {
   }
 };
 
-// A warp-specialised thread block. The consumers come first, one for each 16 rows of the tile. They never wait for
-// another thread block: a producer and a signalling warp do that for them. Each role is called for every task.
+// A warp-specialised thread block. The consumers come first, one for each 16 rows of the tile. A producer and a
+// signalling warp deal with the flags for them. Each role is called for every task.
 //
 // The producer takes the next task only once the consumers have written the slab kAwaited: a task taken earlier would
 // wait here while other thread blocks are idle.

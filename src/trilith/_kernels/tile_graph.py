@@ -73,6 +73,7 @@ def graph_launch(
     threads = (tile // BLOCK + (_WARPGROUP if tile == WIDE else _OTHER_WARPS)) * WARP
     shared_bytes = share_of(device, blocks_per_sm)  # all of it, which keeps other thread blocks off the SM
     defines = {"TILE_BLOCKS": tile // BLOCK, "THREADS": threads, "BLOCKS_PER_SM": blocks_per_sm}
+    defines["DEEP_DMMA"] = int(tile * blocks_per_sm > NARROW)
     sizes = {"STAGES": budget.stages(shared_bytes), "SHARED_BYTES": shared_bytes, "SLAB_BYTES": slab_bytes(tile, dtype)}
     wgmma = wgmma_defines(WIDE, torch.float16, torch.float16) if tile == WIDE else {}
     kernel = kernel._replace(defines=(*kernel.defines, *defines.items(), *sizes.items(), *wgmma.items()))

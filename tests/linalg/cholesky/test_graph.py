@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support import bounds
 from support.contract import assert_meets_contract
 from support.emulator import Emulator
 from support.matrices import damped_gram
@@ -11,16 +12,18 @@ from support.plans import forget_plans
 
 import trilith
 from trilith._bench.accuracy import backward_errors
+from trilith._bench.matrices import rbf
 from trilith._jit import launcher
 from trilith._ops.potrf import plan
 
 
 @pytest.fixture
 def use_graph(device, monkeypatch):
-    def use(tile, *, group=1, raster=1):
+    def use(tile, *, group=1, raster=1, is_chain_bound=False):
         if tile == 128 and not launcher.current.describe(0).has_wgmma:
             pytest.skip("needs Hopper")
         monkeypatch.setattr(plan, "_choose_schedule", lambda *_: plan.TileSchedule(tile, 1, group, raster))
+        monkeypatch.setattr(plan, "_work_over_chain", lambda *_: 0 if is_chain_bound else 2)
         forget_plans()
 
     yield use
@@ -40,8 +43,25 @@ def test_the_order_of_tasks_changes_no_bit(device, dtype, use_graph, tile):
 
 
 @pytest.mark.parametrize("tile", [64, 128])
+@pytest.mark.parametrize("length", [0.05, 0.3], ids=["as floats", "as planes"])
+def test_leading_slabs_meet_the_contract_whatever_an_earlier_call_left(device, dtype, use_graph, tile, length):
+    use_graph(tile, is_chain_bound=True)
+    for _ in range(2):
+        a = rbf(torch.rand(1, 275, 2, dtype=dtype, device=device), length=length, noise=1e-2)
+        assert bounds.cholesky(trilith.cholesky(a), a) <= bounds.c_for(275, is_random=True)
+
+
+@pytest.mark.parametrize("tile", [64, 128])
+def test_a_nan_that_looks_like_an_unwritten_slab_is_reported(device, dtype, use_graph, tile):
+    use_graph(tile, is_chain_bound=True)
+    a = damped_gram(n=310).to(device, dtype)
+    a[130, 127:128].view(torch.int32).fill_(-1)
+    assert trilith.cholesky_ex(a).info == 131
+
+
+@pytest.mark.parametrize("tile", [64, 128])
 def test_in_place_in_either_triangle(device, dtype, use_graph, tile):
-    use_graph(tile)
+    use_graph(tile, is_chain_bound=True)
     a = damped_gram(n=323).to(device, dtype)
     expected = trilith.cholesky(a)
     lower, upper = a.clone(), a.clone()

@@ -48,11 +48,11 @@ def test_every_planned_kernel_compiles(architecture):
     [
         ("80", torch.float32, {"m16n8k16.row.col.f32.f16.f16.f32", "m16n8k8.row.col.f32.tf32.tf32.f32"}),
         ("80", torch.float64, {"m8n8k4.row.col.f64.f64.f64.f64"}),
-        ("90", torch.float64, {"m16n8k4.row.col.f64.f64.f64.f64"}),
+        ("90", torch.float64, {"m16n8k16.row.col.f64.f64.f64.f64"}),
     ],
 )
 def test_products_are_on_tensor_cores(n, architecture, dtype, instructions):
-    kernel = plan_cholesky(2, n, dtype, trilith.device_info(f"sm_{architecture}")).launch.kernel
+    kernel = plan_cholesky(1000, n, dtype, trilith.device_info(f"sm_{architecture}")).launch.kernel
     ptx = ptx_of(kernel, architecture.replace("90", "90a"))
     assert set(re.findall(r"mma\.sync\.aligned\.(\S+)", ptx)) == instructions
 

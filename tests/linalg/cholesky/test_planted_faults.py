@@ -1,10 +1,14 @@
 """The emulator is only worth its place if a broken kernel fails in it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from support.emulator import Emulator
 from support.matrices import ORDERS, damped_gram
 
 import trilith
+from trilith._jit import launcher
 
 FAULTS = {
     "no warp barrier": ("in_warp", "= entry;\n  __syncwarp();", "= entry;"),
@@ -38,3 +42,13 @@ def test_a_planted_fault_is_caught(emulator, name):
     assert is_right(a)
     emulator.plant(right, wrong)
     assert not all(is_right(a) for _ in range(8))
+
+
+def test_a_leading_slab_that_is_not_awaited_is_caught(monkeypatch, seed):
+    """Only with SMs to spare is the chain the limit."""
+    emulator = Emulator(replace(trilith.device_info("sm_90"), sm_count=8), seed)
+    monkeypatch.setattr(launcher, "current", emulator)
+    a = damped_gram(n=ORDERS["tile_graph"], damping=0.1).float()
+    assert is_right(a)
+    emulator.plant("if (is_signalled || !any_lane(", "if (true || !any_lane(")
+    assert not all(is_right(a) for _ in range(80))  # its reader is slow to emulate, and so mostly late

@@ -71,7 +71,7 @@ FOLLOWED = {
     "memcheck": (),
     "initcheck": (),
     "synccheck": ("jacobi", "stedc", "lascl", "chase_bulges", "back_transform"),
-    "racecheck": ("jacobi", "stedc"),
+    "racecheck": ("jacobi", "stedc", "qr_in_registers"),  # it crashes on a cluster's kernel that is filtered out
 }
 
 

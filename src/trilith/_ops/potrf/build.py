@@ -41,7 +41,9 @@ def build(
         saved = scratch.take(A.dtype, batch.size * n)
         diagonal = Squares(saved, n, 1, 0)
         saving = [gather(device, saved, Views(A.data, 0, batch.strides["a"], sum(A.strides[-2:]), batch.size, n))]
-    graph = CholeskyGraph(problem, diagonal, packed, counters, plan.schedule.group, plan.schedule.raster)
+    graph = CholeskyGraph(
+        problem, diagonal, packed, counters, plan.schedule.group, plan.schedule.raster, int(plan.is_chain_bound)
+    )
     return Program(*saving, plan.launch.given(graph), workspaces=[zeroed, scratch])
 
 

@@ -28,7 +28,7 @@ cholesky_in_block(const CholeskyProblem problem) {
   SharedStorage& shared = shared_memory<SharedStorage>();
   const int warps = blockDim.x / kWarp, side = divide_up(problem.n, kBlock);
   const PingPong pingpong = {warp_in_block(), warps};
-  const Square square = {shared.staging() + warps, shared.forms, shared.scales, side, shared.failure};
+  const Square<0> square = {shared.staging() + warps, shared.forms, shared.scales, side, shared.failure};
   const View a = problem.a.view(blockIdx.x, problem.n), l = problem.l.view(blockIdx.x, problem.n);
   if (threadIdx.x == 0) shared.failure = kNoFailure;
   pdl_launch_dependents();
@@ -36,7 +36,7 @@ cholesky_in_block(const CholeskyProblem problem) {
 
   load_scaled(row_of(square.slots, pingpong.warp), a, pingpong.warp, side, shared.scales);
   const Destination destination = {l, 0, 0, shared.staging() + pingpong.warp};
-  square.factor_into(destination, pingpong, [](int, const PackedRow&) {}, [&](int column) {
+  square.factor_into(destination, pingpong, [](int, int, const PackedRow&) {}, [&](int column) {
     // Zeros that share a sector with the factor are cheaper if both reach memory at once. The last pair has most time.
     if (pingpong.pair() == warps / 2 - 1) clear_above(l, 0, side, column);
   });

@@ -45,6 +45,7 @@ class CholeskyGraph(NamedTuple):
     work_index: Annotated[Pointer, "Counter*"]  # a counter of finished slabs follows for each row of tiles
     group: int
     raster: int
+    is_chain_bound: int  # then diagonal tiles take leading slabs, which shortens the chain but is more work
 
 
 class Plan(NamedTuple):
@@ -54,6 +55,7 @@ class Plan(NamedTuple):
     schedule: TileSchedule | None = None
     packed_bytes: int = 0
     counters: int = 0
+    is_chain_bound: bool = False
 
 
 def plan_cholesky(batch: int, n: int, dtype: torch.dtype, device: DeviceInfo, precision: Precision = "full") -> Plan:
@@ -84,7 +86,12 @@ def _in_block(batch: int, n: int, dtype: torch.dtype, device: DeviceInfo) -> Pla
     # With half the registers a warp is slower, but twice as many fit. That pays past two waves, and not in FP64.
     is_crowded = batch * warps > 2 * _IN_BLOCK_WARPS * device.sm_count and shared_bytes <= share_of(device, 2)
     has_few_registers = int(is_crowded and dtype == torch.float32)
-    defines = {"MAX_WARPS": max_warps, "FEW_REGISTERS": has_few_registers, "STORAGE_BYTES": storage_bytes}
+    defines = {
+        "MAX_WARPS": max_warps,
+        "FEW_REGISTERS": has_few_registers,
+        "STORAGE_BYTES": storage_bytes,
+        "DEEP_DMMA": 1,
+    }
     kernel = kernel_of("_ops/potrf/in_block.cu", "cholesky_in_block", CholeskyProblem, dtype, device, **defines)
     return Plan(Launch(kernel, batch, warps * WARP, shared_bytes))
 
@@ -93,20 +100,21 @@ def _choose_schedule(batch: int, n: int, dtype: torch.dtype, device: DeviceInfo)
     group = tile_graph.group_of(batch, n)
     # Halfway through, each column of tiles reads a quarter of the matrix.
     raster = tile_graph.raster_width(group * n**2 / 4 * dtype.itemsize, device)
-    is_chain_bound = _chain_is_the_limit(batch, n, device)
+    load = _work_over_chain(batch, n, device)
     pads_little = round_up(n, WIDE) <= 1.05 * round_up(n, NARROW)
     # Wide tiles halve the traffic. In FP64 they are slower to factor, and padding costs more.
-    if device.has_wgmma and (is_split(dtype) or (pads_little and not is_chain_bound)):
+    if device.has_wgmma and (is_split(dtype) or (pads_little and load > 0.5)):
         return TileSchedule(WIDE, 1, group, raster)
+    # Thread blocks that share an SM hide each other's waits, but slow the chain.
     two_fit = _budget_for(NARROW, dtype).can_share_an_sm(device)
-    return TileSchedule(NARROW, 2 if two_fit and not is_chain_bound else 1, group, raster)
+    return TileSchedule(NARROW, 2 if two_fit and load > 1 else 1, group, raster)
 
 
-def _chain_is_the_limit(batch: int, n: int, device: DeviceInfo) -> bool:
-    """Thread blocks that share an SM hide each other's waits, but slow the chain of diagonal tiles."""
+def _work_over_chain(batch: int, n: int, device: DeviceInfo) -> float:
+    """Each SM's share of the work, over the time of the chain of diagonal tiles."""
     side = divide_up(n, NARROW)
     tasks, products = side**2 / 2, side**3 / 6
-    return batch * (tasks * _TASK_COST + products) / device.sm_count <= side * _CHAIN_COST_PER_COLUMN
+    return batch * (tasks * _TASK_COST + products) / device.sm_count / (side * _CHAIN_COST_PER_COLUMN)
 
 
 def _tile_graph(batch: int, n: int, dtype: torch.dtype, device: DeviceInfo, is_fast: bool) -> Plan:
@@ -117,7 +125,7 @@ def _tile_graph(batch: int, n: int, dtype: torch.dtype, device: DeviceInfo, is_f
     kernel = kernel_of("_ops/potrf/tile_graph.cu", "cholesky_tile_graph", CholeskyGraph, dtype, device, **defines)
     launch = tile_graph.graph_launch(kernel, dtype, schedule, _budget_for(schedule.tile, dtype), tasks, device)
     packed_bytes = tasks * schedule.tile // BLOCK * slab_bytes(schedule.tile, dtype)
-    return Plan(launch, schedule, packed_bytes, counters=1 + batch * side)
+    return Plan(launch, schedule, packed_bytes, 1 + batch * side, _work_over_chain(batch, n, device) <= 1)
 
 
 def _budget_for(tile: int, dtype: torch.dtype) -> SharedBudget:

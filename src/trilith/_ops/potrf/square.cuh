@@ -52,15 +52,12 @@ struct Destination {
     const int first_row = top + block_row * kBlock, first_column = left + column * kBlock;
     const int rows = min(blocks * kBlock, matrix.rows - first_row), columns = matrix.columns - first_column;
     UNROLLED for (Real& entry : row.at) entry *= inverse_of(row_scale);
-    if (matrix.is_row_major()) return store_by_rows(row, matrix.address(first_row, first_column), rows, columns);
-
-    if (lane() >= rows) return;
-    Real* entries = matrix.address(first_row + lane(), first_column);
-    const auto store_columns = [&](int count) {
-      UNROLLED for (int k = 0; k < kBlock; ++k)
-        if (k < count) store_streamed(entries + k * matrix.column_stride, row.at[k]);
-    };
-    columns < kBlock ? store_columns(columns) : store_columns(kBlock);
+    const int stride = matrix.column_stride;  // in 32 bits, each address takes one instruction
+    if (matrix.is_row_major() || columns < kBlock || stride != matrix.column_stride)
+      return store_by_rows(row, matrix.address(first_row, first_column), rows, columns);
+    Real* entry = matrix.address(first_row + lane(), first_column);
+    UNROLLED for (int k = 0; k < kBlock; ++k, entry += stride)
+      if (lane() < rows) store_streamed(entry, row.at[k]);
   }
 
   // Neighbouring lanes should touch neighbouring addresses, so here they take a column each.
@@ -81,74 +78,71 @@ struct Destination {
 
 constexpr int kNoFailure = 0x7fffffff;
 
-struct Square {
+// Each row of blocks has room for kRoom more before its first. `leading` of those hold finished blocks, whose products
+// are still to be subtracted.
+template <int kRoom> struct Square {
   Slot* slots;
   unsigned char* forms;  // one for each slot
   const Real* scales;
   int side;      // in blocks
   int& failure;  // in shared memory: lowered to the order of each minor whose pivot fails
+  int leading = 0;
 
-  // A lane calls `share_row(its slot's place, packed row)` for each row below a diagonal block. Its warp then calls
-  // `share_column(column)`, in each of its team's turns, once the triangle is in shared memory.
+  static int place_of(int row, int column) { return row_start(row) + kRoom * (row + 1) + column; }
+
+  // A lane calls `share_row(its block's row, column, packed row)` for each row below a diagonal block. Its warp then
+  // calls `share_column(column)`, in each of its team's turns, once the triangle is in shared memory. To bring the last
+  // of the leading columns counts as a turn of the second team.
   template <class ShareRow, class ShareColumn>
   void factor_into(const Destination& l, PingPong pingpong, ShareRow share_row, ShareColumn share_column) const {
     bool has_floats = false;
 #pragma unroll 1
     for (int column = pingpong.team(); column < side; column += 2) {
       // Two columns ago, this warp's rows were a team-mate's.
-      if (column > 1) bar_sync_either<kTeamBarrier>(pingpong.team(), pingpong.warps / 2);
+      if (column > (leading ? 0 : 1)) bar_sync_either<kTeamBarrier>(pingpong.team(), pingpong.warps / 2);
       const int first = column + 2 * pingpong.pair();
       if (first < side) {
         take_turn(l, pingpong, column, first, has_floats, share_row, share_column);
       } else {
-        if (column > 0) pingpong.await_turn();
+        if (leading + column > 0) pingpong.await_turn();
         pingpong.end_turn(column, side), share_column(column);
       }
     }
   }
 
  private:
-  BlockRow row_at(int row) const { return {row_of(slots, row), row_of(forms, row)}; }
+  BlockRow row_at(int row) const { return {slots + place_of(row, -leading), forms + place_of(row, -leading)}; }
 
   template <class ShareRow, class ShareColumn>
   void take_turn(const Destination& l, PingPong pingpong, int column, int first, bool& has_floats, ShareRow share_row,
                  ShareColumn share_column) const {
     const int last = min(first + 1, side - 1), block_row = first + lane() / kBlock;
-    const int followers = (side - column - 1) / 2;
-    const BlockRow rows[2] = {row_at(first), row_at(last)}, above = row_at(column);
-    const int place = row_start(min(block_row, last)) + column;
-    Slot& slot = slots[place];
-    Triangle& triangle = above.slots[column].as<Triangle>();
+    const int warps = 1 + (side - column - 1) / 2, place = place_of(min(block_row, last), column);
+    const bool is_below = column < block_row && block_row <= last;
+    Slot &slot = slots[place], &diagonal = slots[place_of(column, column)];
     const Real scale = scales[min(block_row, last) * kBlock + own_row()];
 
-    if (column > 0) ColumnUpdate<ScaledUnits, true>{pingpong, {rows[0], rows[1]}, above, column}.run(has_floats);
+    using Update = ColumnUpdate<ScaledUnits, true>;
+    if (leading + column > 0)
+      Update{pingpong, {row_at(first), row_at(last)}, row_at(column), leading + column}.run(has_floats);
     Row row = slot.get_row();
     Real pivot = 1;
-    if (first == column) {
-      pivot = factor(row, slot.at(own_row(), own_row()), triangle, [&](auto third) {
-        bar_arrive<kThirdBarrier + third.kValue>(1 + followers);
-      });
-    } else {
-      substitute(row, triangle, [&](auto third) { bar_sync<kThirdBarrier + third.kValue>(1 + followers); });
-    }
-    if (column + 1 < side) {
-      const bool is_below = column < block_row && block_row <= last;
-      const PackedRow packed = pack(row, kScaledUnit, may_be_large(scale), is_below);
-      if (is_below) store_packed(slot, packed);
-      if (IS_SPLIT && is_below && own_row() == 0) forms[place] = packed.form;
-      pingpong.end_turn(column, side);
-      if (is_below) share_row(place, packed);
-    }
-    if (first == column) finish_diagonal_block(row, pivot, l.left + column * kBlock);
-    share_column(column);
-    l.store(row, scale, first, last - first + 1, column);
-  }
+    if (first == column)
+      pivot = factor(row, diagonal, [&](auto third) { bar_arrive<kThirdBarrier + third.kValue>(warps); });
+    else
+      substitute(row, diagonal.as<Triangle>(), [&](auto third) { bar_sync<kThirdBarrier + third.kValue>(warps); });
+    const PackedRow packed = pack(row, kScaledUnit, may_be_large(scale), is_below);
+    if (is_below) store_packed(slot, packed);
+    if (IS_SPLIT && is_below && own_row() == 0) forms[place] = packed.form;
+    pingpong.end_turn(column, side);
 
-  // Gives the first 16 lanes' rows their entries on the diagonal, and zeros after those.
-  void finish_diagonal_block(Row& row, Real pivot, int rows_before) const {
+    if (is_below) share_row(block_row, column, packed);
     const Real root = root_from_reciprocal(pivot, reciprocal_root(pivot));
-    if (lane() < kBlock && !(root > 0)) atomicMin(&failure, rows_before + lane() + 1);
-    UNROLLED for (int k = 0; k < kBlock; ++k) row.at[k] = k < lane() ? row.at[k] : k == lane() ? root : 0;
+    if (lane() < kBlock && !(root > 0)) atomicMin(&failure, l.left + column * kBlock + lane() + 1);
+    share_column(column);
+    if (first == column)
+      UNROLLED for (int k = 0; k < kBlock; ++k) row.at[k] = k < lane() ? row.at[k] : k == lane() ? root : 0;
+    l.store(row, scale, first, last - first + 1, column);
   }
 };
 

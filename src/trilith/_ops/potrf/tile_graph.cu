@@ -2,8 +2,7 @@
 //
 // A task subtracts from its tile the products of the tiles to its left. Then it factors it, or solves it against the
 // diagonal tile above. Results are signalled a slab at a time, so each task runs just behind those that it needs.
-#include "_kernels/tile_graph.cuh"
-#include "_ops/potrf/square.cuh"
+#include "_ops/potrf/leading.cuh"
 
 // A tile of a matrix.
 struct CholeskyTask {
@@ -17,8 +16,12 @@ struct CholeskyTask {
 };
 
 struct CholeskyGraph {
-  FIELDS_OF(CholeskyGraph, problem, diagonal, packed, work_index, group, raster);
+  FIELDS_OF(CholeskyGraph, problem, diagonal, packed, work_index, group, raster, is_chain_bound);
 
+  int leading_slabs(CholeskyTask task) const {
+    return is_chain_bound && task.is_diagonal() && task.column > 0 ? kLeadingSlabs : 0;
+  }
+  int mainloop_slabs(CholeskyTask task) const { return task.first_slab() - leading_slabs(task); }
   int tiles() const { return divide_up(problem.n, kTile); }
   Counter& finished_slabs(int matrix, int row) const { return work_index[1 + matrix * tiles() + row]; }
   Slab* row_slabs(int matrix, int row) const { return packed_tile(packed, tiles(), matrix, row, 0); }
@@ -77,7 +80,7 @@ inline void produce(const CholeskyGraph& graph, CholeskyTask task, PipelineState
   const Counter& own = graph.finished_slabs(task.matrix, task.row);
   const Counter& above = graph.finished_slabs(task.matrix, task.column);
   const Slab *left = graph.row_slabs(task.matrix, task.row), *right = graph.row_slabs(task.matrix, task.column);
-  produce_slabs<kStepSlabs>(state, own, above, 0, task.first_slab(), [&](Stage& stage, int slab) {
+  produce_slabs<kStepSlabs>(state, own, above, 0, graph.mainloop_slabs(task), [&](Stage& stage, int slab) {
     state.copy(stage.step.left.slabs, left + slab, kStepSlabs);
     if (!task.is_diagonal()) state.copy(stage.step.right, right + slab, kStepSlabs);
   });
@@ -96,15 +99,18 @@ struct Consumer {
   void run(PipelineState& state) const {
     load_scaled();
     const WarpRole role = {warp, task.is_diagonal(), task.is_near_diagonal(warp)};
-    subtract_rows(own_slots(), own_blocks(), state, task.first_slab() / kStepSlabs, role);
+    subtract_rows(own_slots(), own_blocks(), state, graph.mainloop_slabs(task) / kStepSlabs, role);
     bar_arrive<kWakeBarrier>(kTileBlocks + 1);
+    if (task.is_diagonal()) return factor();
     bar_sync<kTileBarrier>(kTileBlocks);
-    if (task.is_diagonal()) factor();
-    else solve(state);
+    solve(state);
   }
 
   View matrix_of(const Squares& batch) const { return batch.view(task.matrix, graph.problem.n); }
-  Slot* own_slots() const { return task.is_diagonal() ? row_of(shared.tile, warp) : shared.tile + warp * kTileBlocks; }
+  Slot* own_slots() const {
+    return shared.tile + (task.is_diagonal() ? DiagonalSquare::place_of(warp, 0) : warp * kTileBlocks);
+  }
+  Slab* own_slabs() const { return graph.row_slabs(task.matrix, task.row) + task.first_slab(); }
   int own_blocks() const { return task.is_diagonal() ? warp + 1 : kTileBlocks; }
 
   Destination destination() const {
@@ -116,6 +122,7 @@ struct Consumer {
     const int index = (threadIdx.x < kTile ? task.row : task.column) * kTile + threadIdx.x % kTile;
     const Real diagonal_entry = index < n ? *matrix_of(graph.diagonal).address(index, index) : 1;
     start_copying_blocks(own_slots(), own_blocks(), matrix_of(graph.problem.a), top, task.column * kTile);
+    if (graph.is_chain_bound && task.row == task.column + 1) mark_unwritten(own_slabs() + kTileBlocks - kLeadingSlabs);
     shared.scales[threadIdx.x] = scale_for(diagonal_entry);
     cp_async_wait_all();
     bar_sync<kStartBarrier>(kTileBlocks + 1);
@@ -127,7 +134,7 @@ struct Consumer {
     const Destination l = destination();
     const int first = 2 * pingpong.pair();
     const Real scale = shared.scales[first * kBlock + lane()];
-    Slab* slabs = graph.row_slabs(task.matrix, task.row) + task.first_slab();
+    Slab* slabs = own_slabs();
     const auto solve = [&](int, Row& row, const Triangle& triangle) {
       substitute(row, triangle, [](auto) {});
       return pack(row, kScaledUnit, may_be_large(scale));
@@ -143,20 +150,38 @@ struct Consumer {
 
   void share_triangle(Slot& to, int column) const {
     __syncwarp();
-    const unsigned char form = row_of(shared.forms, column + 1)[lane() % kTileBlocks];
-    to.copy_from(row_of(shared.tile, column)[column]), __syncwarp();
+    const int next_row = min(column + 1, kTileBlocks - 1);
+    const unsigned char form = shared.forms[DiagonalSquare::place_of(next_row, lane() % kTileBlocks)];
+    to.copy_from(shared.tile[DiagonalSquare::place_of(column, column)]), __syncwarp();
     if (IS_SPLIT && lane() <= column) to.as<Triangle>().next_forms()[lane()] = form;
+  }
+
+  // Awaits the other warps' rows, and brings the leading slabs. The first team has least to settle, so it has time for
+  // all of them but the last.
+  void complete(const DiagonalSquare& square) const {
+    const int team = pingpong.team();
+    const Counter& finished = graph.finished_slabs(task.matrix, task.row);
+    if (team == 1) bar_sync<kTileBarrier>(kTileBlocks);
+#pragma unroll 1
+    for (int column = team ? -min(square.leading, 1) : -square.leading; column < team - 1; ++column)
+      fetch_leading(square, 2 * pingpong.pair(), column, own_slabs()[column], finished, task.first_slab() + column + 1);
+    if (team == 0) bar_sync<kTileBarrier>(kTileBlocks);
+    else if (square.leading) pingpong.end_turn(-1, square.side);
   }
 
   void factor() const {
     const int side = min(kTileBlocks, divide_up(graph.problem.n, kBlock) - task.first_slab());
-    const Square square = {shared.tile, shared.forms, shared.scales, side, shared.failure};
+    const DiagonalSquare square = {shared.tile, shared.forms, shared.scales, side, shared.failure, graph.leading_slabs(task)};
     Slot* copy = graph.diagonal_slots(task.matrix, task.row);
-    const auto share_row = [&](int place, const PackedRow& packed) { store_packed(copy[place], packed); };
+    const auto share_row = [&](int row, int column, const PackedRow& packed) {
+      store_packed(row_of(copy, row)[column], packed);
+    };
+    complete(square);
     square.factor_into(destination(), pingpong, share_row, [&](int column) {
       if (pingpong.pair() == 0) share_triangle(row_of(copy, column)[column], column);
       arrive_as_warp(shared.scheduler.written[column]);
     });
+#pragma unroll 1
     for (int column = side; column < kTileBlocks; ++column)
       if (pingpong.has_turn(column)) arrive_as_warp(shared.scheduler.written[column]);
   }
