@@ -14,6 +14,7 @@ from trilith._jit.program import Program
 from trilith._kernels import tile_graph
 from trilith._kernels.launches import BLOCK, WARP, check_supported, is_split, kernel_of, share_of, triangular
 from trilith._kernels.tile_graph import COUNTER_WORDS, NARROW, WIDE, SharedBudget, TileSchedule, slab_bytes
+from trilith._kernels.views import FAR, NOTHING, STRICTLY_UPPER, Views
 from trilith._ops.trsm.strips import WARPS_PER_SM, choose_strips, strips_of
 from trilith._ops.trsm.sweeps import Sweep
 from trilith._rounding import divide_up
@@ -36,19 +37,23 @@ class Costs(NamedTuple):
         return sweeps * (_START_MICROSECONDS + sweep) + launches * _LAUNCH_MICROSECONDS
 
 
-_THREADS = 128
-_BLOCKS_PER_SM = {16: 8, 32: 6, 64: 4, 128: 3}  # by the bytes of a square's line, which set the registers
+_MOST_VECTORS, _LEAST_THREADS = 128, 64  # of a thread block
+_SM_THREADS = {16: 1024, 32: 768, 64: 512, 128: 384, 256: 256}  # by the bytes that a thread solves in a step
 _IN_BLOCK_COSTS = {torch.float32: Costs(0.33, 14, 0.24), torch.float64: Costs(0.41, 13, 0.34)}
 
 
 class InBlockSolve(NamedTuple):
-    """The argument of in_block.cu."""
+    """The argument of in_block.cu. Nothing is reversed: a backward sweep is one with the transpose of `l`."""
 
-    first: Sweep
-    last: Sweep  # it goes back over the first one's solution, which stays in shared memory
-    sweeps: int  # 2, or 1 if those are the same
+    l: Views  # noqa: E741
+    b: Views
+    x: Views
+    mirror: Views  # where a symmetric result's entries go as well
+    batch: int
+    sweeps: int
+    ends_backward: int
     matrices: int  # for each thread block
-    vectors: int  # of each of those
+    height: int  # its threads for each of those
     parts: int  # thread blocks for each matrix
 
 
@@ -58,7 +63,7 @@ def _in_block_microseconds(sweeps: Sequence[Sweep], device: DeviceInfo) -> float
     if launch.shared_bytes > device.shared_memory:
         return math.inf
     sweep, width = sweeps[0], _width_of(sweeps[0])
-    together = min(_BLOCKS_PER_SM[width * sweep.dtype.itemsize], device.shared_memory // launch.shared_bytes)
+    together = min(4, device.shared_memory // launch.shared_bytes)
     squares, tasks = divide_up(sweep.n, width) ** 2, launch.blocks / together / device.sm_count
     costs = _IN_BLOCK_COSTS[sweep.dtype]
     return costs.total(steps=squares, tasks=tasks, products=tasks * squares, sweeps=len(sweeps), launches=1)
@@ -70,19 +75,42 @@ def _in_block_program(sweeps: Sequence[Sweep], device: DeviceInfo) -> Program:
 
 
 def _in_block_launch(sweeps: Sequence[Sweep], device: DeviceInfo) -> tuple[Launch, InBlockSolve]:
-    """A thread block takes as many matrices as have a thread for each vector, fit, and leave no SM idle."""
-    sweep, width = sweeps[0], _width_of(sweeps[0])
-    side, parts = divide_up(sweep.n, width), divide_up(sweep.vectors, _THREADS)
-    vectors, line_bytes = divide_up(sweep.vectors, parts), width * sweep.dtype.itemsize
-    square_bytes, blocks_per_sm = width * (line_bytes + ALIGNMENT), _BLOCKS_PER_SM[line_bytes]
-    factor_bytes, vector_bytes = triangular(side) * square_bytes + ALIGNMENT, side * line_bytes
-    that_fit = share_of(device, blocks_per_sm) // (factor_bytes + vectors * vector_bytes)
-    matrices = max(1, min(that_fit, _THREADS // vectors, divide_up(sweep.batch, device.sm_count)))
-    shared_bytes = matrices * factor_bytes + (matrices * vectors | 1) * vector_bytes
-    defines = {"WIDTH": width, "BLOCKS_PER_SM": blocks_per_sm, "SQUARE_BYTES": square_bytes}
+    """Thread blocks are small, so that some compute while others wait for memory."""
+    sweep, width, own = sweeps[0], _width_of(sweeps[0]), _own_vectors(sweeps[0], device)
+    side, parts, size = divide_up(sweep.n, width), divide_up(sweep.vectors, _MOST_VECTORS), sweep.dtype.itemsize
+    height, sm_threads = divide_up(sweep.vectors, parts * own), _SM_THREADS[own * width * size]
+    threads = max(_LEAST_THREADS, divide_up(height, WARP) * WARP)
+    factor_bytes = (triangular(side) * width + side) * width * size | ALIGNMENT
+    matrix_bytes = factor_bytes + side * own * height * (width + 1) * size
+    that_fit = share_of(device, sm_threads // threads) // matrix_bytes
+    matrices = max(1, min(max(that_fit, WARP // height), threads // height, divide_up(sweep.batch, device.sm_count)))
+    matrices = max(1, min(matrices, device.shared_memory // matrix_bytes))
+    shared_bytes = divide_up(matrices * matrix_bytes, ALIGNMENT) * ALIGNMENT
+    defines = {"WIDTH": width, "OWN_VECTORS": own, "INVERTS": int(sweep.starts_from_identity), "SM_THREADS": sm_threads}
     kernel = kernel_of("_ops/trsm/in_block.cu", "solve_in_block", InBlockSolve, sweep.dtype, device, **defines)
-    launch = Launch(kernel, divide_up(sweep.batch, matrices) * parts, _THREADS, shared_bytes)
-    return launch, InBlockSolve(sweep, sweeps[-1], len(sweeps), matrices, vectors, parts)
+    launch = Launch(kernel, divide_up(sweep.batch, matrices) * parts, threads, shared_bytes)
+    return launch, InBlockSolve(*_unreversed(sweeps), matrices, height, parts)
+
+
+def _unreversed(sweeps: Sequence[Sweep]) -> tuple[Views, Views, Views, Views, int, int, int]:
+    """The first fields of `InBlockSolve`."""
+    first = sweeps[0]
+    lower, b, x, mirror = first.l, first.b, first.x, first.x.only(NOTHING)
+    is_reversed = len(sweeps) == 1 and x.column_stride < 0
+    if is_reversed:
+        reverse = Views.reversed if first.starts_from_identity else Views.with_columns_reversed
+        lower, b, x = lower.reversed().transposed(), reverse(b), reverse(x)
+    if len(sweeps) == 1:
+        x = x.only((-FAR, FAR))
+    elif first.starts_from_identity:
+        mirror = x.transposed().only(STRICTLY_UPPER)
+    return lower, b, x, mirror, first.batch, len(sweeps), int(is_reversed or len(sweeps) == 2)
+
+
+def _own_vectors(sweep: Sweep, device: DeviceInfo) -> int:
+    """A second vector for each thread halves the loads from shared memory, but also the threads."""
+    is_full = sweep.vectors > BLOCK and sweep.batch * sweep.vectors > _MOST_VECTORS * device.sm_count
+    return 2 if is_full and not (sweep.starts_from_identity and sweep.n > WARP) else 1
 
 
 def _width_of(sweep: Sweep) -> int:
@@ -102,18 +130,33 @@ class StreamedSolve(NamedTuple):
     handoffs: Annotated[Pointer | int, "Handoff*"] = 0  # for each strip of each group of vectors
 
 
+class LoneSolve(NamedTuple):
+    """The argument of lone.cu."""
+
+    first: Sweep
+    last: Sweep
+    sweeps: int  # 2, or 1 if those are the same
+    share: int
+    stages: int
+    work_index: Annotated[Pointer | int, "int*"] = 0
+    handoffs: Annotated[Pointer | int, "Handoff*"] = 0
+
+
+_PAUSE = 32
+
+
 def _streamed_microseconds(is_resident: bool, sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
     """One more launch clears the workspace."""
     sweep = sweeps[0]
     if sweep.starts_from_identity:
         return math.inf
     schedule = choose_strips(is_resident, sweep, device)
-    launches = len(sweeps) + (schedule.parts(sweep) > 1)
+    launches = len(sweeps) + 1 if schedule.parts(sweep) > 1 else 1 if schedule.vectors == 1 else len(sweeps)
     return len(sweeps) * schedule.microseconds(sweep, device) + launches * _LAUNCH_MICROSECONDS
 
 
 def _streamed_program(is_resident: bool, sweeps: Sequence[Sweep], device: DeviceInfo) -> Program:
-    """One launch for each sweep."""
+    """One launch for each sweep, or for both if a thread block has a lone vector to itself."""
     first, dtype = sweeps[0], sweeps[0].dtype
     schedule = choose_strips(is_resident, first, device)
     groups, parts = schedule.groups(first), schedule.parts(first)
@@ -123,16 +166,24 @@ def _streamed_program(is_resident: bool, sweeps: Sequence[Sweep], device: Device
         "SQUARE_BYTES": schedule.square_bytes(dtype),
         "ENTRIES_BYTES": schedule.entries_bytes(dtype),
     }
-    kernel = kernel_of("_ops/trsm/streamed.cu", "solve_streamed", StreamedSolve, dtype, device, **defines)
+    is_lone, sizes = schedule.vectors == 1, (schedule.share, schedule.stages)
+    if is_lone:
+        defines |= {"WARP_BYTES": schedule.warp_bytes(dtype), "PAUSE": _PAUSE}
+        kernel = kernel_of("_ops/trsm/lone.cu", "solve_lone", LoneSolve, dtype, device, **defines)
+    else:
+        kernel = kernel_of("_ops/trsm/streamed.cu", "solve_streamed", StreamedSolve, dtype, device, **defines)
     launch = Launch(kernel, groups * parts, schedule.warps * WARP, schedule.shared_bytes(dtype))
+    if parts == 1 and is_lone:
+        return Program(launch.given(LoneSolve(first, sweeps[-1], len(sweeps), *sizes)))
     if parts == 1:
-        return Program(*(launch.given(StreamedSolve(sweep, schedule.share, schedule.stages)) for sweep in sweeps))
+        return Program(*(launch.given(StreamedSolve(sweep, *sizes)) for sweep in sweeps))
 
     kernels, zeroed = [], Workspace(is_zeroed=True)
     for sweep in sweeps:
         work_index = zeroed.take(torch.int32, COUNTER_WORDS)
         handoffs = zeroed.take(dtype, groups * strips_of(first) * schedule.vectors * WARP)
-        kernels.append(launch.given(StreamedSolve(sweep, schedule.share, schedule.stages, work_index, handoffs)))
+        rest = *sizes, work_index, handoffs
+        kernels.append(launch.given(LoneSolve(sweep, sweep, 1, *rest) if is_lone else StreamedSolve(sweep, *rest)))
     return Program(*kernels, workspaces=[zeroed])
 
 

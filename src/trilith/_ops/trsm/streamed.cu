@@ -2,18 +2,12 @@
 //
 // A warp takes a strip of 32 rows at a time. Its squares stream in ahead of the entries that they are to be multiplied
 // by, which come from the strips above. A thread block keeps those of its own strips in shared memory. If it does not
-// take all of a matrix's, it gets its share from an atomic index, top first, and the entries above from the workspace.
-#include "_kernels/view.cuh"
-
-struct Sweep { FIELDS_OF(Sweep, l, b, x, mirror, mirrors_x, batch); };
-
-constexpr int kVectors = VECTORS;
+// take all of a matrix's, it gets the entries above them from the workspace.
+#include "_ops/trsm/strips.cuh"
 
 // A lane has a quad of rows, and a warp is four teams of eight lanes that each have all 32. The teams divide the
-// vectors among them, or else the terms of a lone one.
-constexpr int kQuad = 4, kQuads = kWarp / kQuad, kTeams = 4;
-constexpr bool kIsLone = kVectors == 1;
-constexpr int kOwnVectors = kIsLone ? 1 : kVectors / kTeams;
+// vectors among them.
+constexpr int kQuad = 4, kQuads = kWarp / kQuad, kTeams = 4, kOwnVectors = kVectors / kTeams;
 
 // Their bits alternate, since a 16-byte load from shared memory takes half the time if lanes 1 or 2 apart share it.
 inline int own_team() { return (lane() & 1) | (lane() >> 1 & 2); }
@@ -35,7 +29,7 @@ struct Entries {
   Mbarrier finished;
 
   Real& at(int vector, int index) { return reinterpret_cast<Real*>(vectors[vector])[index]; }
-  Quad& own(int v, int quad) { return vectors[kIsLone ? 0 : v * kTeams + own_team()][quad]; }
+  Quad& own(int v, int quad) { return vectors[v * kTeams + own_team()][quad]; }
 
   Tile get(int quad) {
     Tile tile;
@@ -46,10 +40,10 @@ struct Entries {
   // Calls `visit(entry, its address among the view's vectors)`. Neighbouring lanes get neighbouring addresses.
   template <class Visit> void for_each_of(const View& view, Visit visit) {
     constexpr int kAcross = kWarp / kVectors, kDown = sizeof vectors[0] / sizeof(Real);
-    const bool is_along = kIsLone || view.is_row_major();
+    const bool is_along = view.is_row_major();
     const int vector = is_along ? 0 : lane() % kVectors, index = is_along ? lane() : lane() / kVectors;
     if (vector >= view.rows || index >= view.columns) return;
-    const int turns = kIsLone ? 1 : min(is_along ? view.rows : divide_up(view.columns - index, kAcross), kVectors);
+    const int turns = min(is_along ? view.rows : divide_up(view.columns - index, kAcross), kVectors);
     Real *entry = &at(vector, index), *address = view.address(vector, index);
 #pragma unroll 4
     for (int turn = 0; turn < turns; ++turn) {
@@ -57,51 +51,24 @@ struct Entries {
       entry += is_along ? kDown : kAcross, address += is_along ? view.row_stride : kAcross * view.column_stride;
     }
   }
-};
-static_assert(sizeof(Entries) == ENTRIES_BYTES);
 
-// How solved entries pass to other thread blocks. They are their own flag, which saves a trip to memory.
-// Zeros mean that it is empty, so it holds the entries' bits inverted.
-struct Handoff {
-  using Bits = BitsOf<sizeof(Real)>::Type;
-
-  struct Polled {
-    Bits bits[kVectors];
-  };
-
-  Bits bits[kVectors][kWarp];
-
-  // One NaN would look empty, and becomes another.
-  void store(Entries& entries) {
-    Polled full;
-    UNROLLED for (int v = 0; v < kVectors; ++v) full.bits[v] = ~reinterpret_cast<Bits&>(entries.at(v, lane()));
-    UNROLLED for (int v = 0; v < kVectors; ++v) store_relaxed(&bits[v][lane()], max(full.bits[v], Bits(1)));
-  }
-
-  Polled poll() const {
-    Polled seen;
-    UNROLLED for (int v = 0; v < kVectors; ++v) seen.bits[v] = load_relaxed(&bits[v][lane()]);
-    return seen;
+  void send(Handoff& handoff) {
+    Vector<kVectors> row;
+    UNROLLED for (int v = 0; v < kVectors; ++v) row.at[v] = at(v, lane());
+    handoff.store(row);
   }
 
   // Waits until it is full. The first poll can be taken early, so that other work hides its latency.
-  void receive(Entries& entries, Polled seen) const {
-    while (!is_full(seen)) seen = poll();
+  void receive(const Handoff& handoff, Handoff::Polled seen) {
+    while (!seen.is_full()) seen = handoff.poll();
     __syncwarp();
-    UNROLLED for (int v = 0; v < kVectors; ++v) reinterpret_cast<Bits&>(entries.at(v, lane())) = ~seen.bits[v];
+    UNROLLED for (int v = 0; v < kVectors; ++v) at(v, lane()) = seen.entry(v);
     __syncwarp();
-  }
-
- private:
-  static bool is_full(const Polled& seen) {
-    bool has_all = true;
-    UNROLLED for (Bits word : seen.bits) has_all &= word != 0;
-    return __all_sync(kAllLanes, has_all);
   }
 };
+static_assert(sizeof(Entries) == ENTRIES_BYTES);
 
-// 32x32 entries of the factor, as they lie in memory so that whole words can be copied: a line is a row or a column,
-// and where it runs backwards, so does each of its quads.
+// 32x32 entries of the factor. Where a line runs backwards, so does each of its quads.
 struct Square {
   struct {
     Quad lines[kQuad][kQuads];
@@ -128,12 +95,9 @@ template <bool kIsByRows, bool kIsReversed> struct Patches {
   }
 };
 
-inline unsigned bits_below(int place) { return (1ull << min(max(place, 0), kWarp)) - 1; }
-
-class Factor {
+class Factor : FactorLines {
  public:
-  explicit Factor(const View& l)
-      : is_by_rows(l.is_row_major()), lines(is_by_rows ? l : l.transposed()), is_reversed(lines.column_stride < 0) {}
+  using FactorLines::FactorLines;
 
   void start_copying(Square& square, int strip, int column) const {
     const View from = lines.from((is_by_rows ? strip : column) * kWarp, (is_by_rows ? column : strip) * kWarp);
@@ -148,22 +112,10 @@ class Factor {
   }
 
  private:
-  const bool is_by_rows;
-  const View lines;
-  const bool is_reversed;
-
-  bool has_lines_of_words() const {
-    const Index offsets = Index(lines.data + is_reversed) | (lines.row_stride | lines.columns) * sizeof(Real);
-    return lines.column_stride == (is_reversed ? -1 : 1) && offsets % sizeof(Word) == 0;
-  }
-
   // Each lane copies so many entries at a time, if any of them counts.
   template <int kCount> void start_copying(Square& square, const View& from) const {
     constexpr int kLanesInLine = kWarp / kCount;
     const int line = lane() / kLanesInLine, first = lane() % kLanesInLine * kCount, last = first + kCount - 1;
-    const View across = from.transposed();
-    const int begin = across.columns_in(first).first, end = across.columns_in(last).end;
-    const unsigned counted = bits_below(end - line) & ~bits_below(begin - line);
     const Real* source = from.address(line, is_reversed ? last : first);
     Real* const top = reinterpret_cast<Real*>(&square) + line * kWarp + (is_reversed ? last ^ (kQuad - 1) : first);
     const auto copy = [&](unsigned wanted) {
@@ -171,26 +123,23 @@ class Factor {
         if (wanted >> down & 1) cp_async(top + Square::start_of(down), reinterpret_cast<const Vector<kCount>*>(source));
     };
     if (min(from.rows, from.columns) >= kWarp && from.lowest < 2 - kWarp && kWarp - 2 < from.highest) copy(~0u);
-    else copy(counted);
+    else copy(from.rows_with<kCount>(line, first));
   }
 };
 
 struct StreamedSolve { FIELDS_OF(StreamedSolve, sweep, share, stages, work_index, handoffs); };
 
-// A thread block's strips of one group of vectors. Its warps take them in turn.
-struct Share {
-  int first, end;
+// A share, with its strips' entries in shared memory.
+struct HeldShare : Share {
   Entries* entries;
 
-  int first_of_warp() const { return first + warp_in_block(); }
-  static int after(int strip) { return strip + blockDim.x / kWarp; }
   Entries& entries_of(int strip) const { return entries[strip - first]; }
 };
 
 // The squares of a warp's strips, each from the left to the diagonal. A strip's entries of b come with its first.
 class SquareStream {
  public:
-  SquareStream(const Factor& factor, const View& b, const Share& share, Square* ring, int stages)
+  SquareStream(const Factor& factor, const View& b, const HeldShare& share, Square* ring, int stages)
       : factor(factor), b(b), share(share), ring(ring), stages(stages), strip(share.first_of_warp()) {}
 
   // It takes the place of the one before.
@@ -198,10 +147,7 @@ class SquareStream {
     __syncwarp();
 #pragma unroll 1
     for (; under_way < stages; ++under_way) start_copying();
-    if (stages == 2) cp_async_wait_group<1>();
-    else if (stages == 3) cp_async_wait_group<2>();
-    else cp_async_wait_group<3>();
-    __syncwarp();
+    await_oldest_of(stages);
     --under_way;
     return ring[stage];
   }
@@ -209,7 +155,7 @@ class SquareStream {
  private:
   const Factor& factor;
   const View& b;
-  const Share& share;
+  const HeldShare& share;
   Square* const ring;
   const int stages;
   int strip, column = 0, stage = 0, under_way = 0;
@@ -234,13 +180,8 @@ inline void add_product(Tile& sums, const Patch& patch, const Tile& solved) {
 }
 
 template <class Patches> Tile product(Patches patches, Entries& solved) {
-  constexpr int kSteps = kIsLone ? kQuads / kTeams : kQuads;
-  const int first = kIsLone ? own_team() * kSteps : 0;
   Tile sums = {};
-  UNROLLED for (int step = 0; step < kSteps; ++step) add_product(sums, patches[first + step], solved.get(first + step));
-  if (kIsLone)
-    UNROLLED for (int other = 1; other < kTeams; other *= 2)
-      UNROLLED for (Real& sum : sums.at[0].at) sum += from_lane(lane_of(own_team() ^ other, own_quad()), sum);
+  UNROLLED for (int quad = 0; quad < kQuads; ++quad) add_product(sums, patches[quad], solved.get(quad));
   return sums;
 }
 
@@ -284,7 +225,7 @@ void substitute(Patches patches, const Reciprocals& reciprocals, const Tile& res
 }
 
 // `pivot` is that of the row in this lane's quad that has its team's number.
-inline void solve_strip(const Factor& factor, SquareStream& squares, const Share& share, const Handoff* handoffs,
+inline void solve_strip(const Factor& factor, SquareStream& squares, const HeldShare& share, const Handoff* handoffs,
                         int strip, int n, Real pivot) {
   Entries& entries = share.entries_of(strip);
   Reciprocals reciprocals;
@@ -312,7 +253,7 @@ inline void solve_strip(const Factor& factor, SquareStream& squares, const Share
       });
     }
     Entries& above = is_far ? entries : share.entries_of(column);  // a strip's own are free until its diagonal
-    if (is_far) handoffs[column].receive(above, early);
+    if (is_far) above.receive(handoffs[column], early);
     else above.finished.wait(0);
     Tile sums;
     factor.with_patches(square, [&](auto patches) { sums = product(patches, above); });
@@ -324,25 +265,15 @@ inline void solve_strip(const Factor& factor, SquareStream& squares, const Share
 extern "C" __global__ void __launch_bounds__(SM_THREADS, 1)
 solve_streamed(const __grid_constant__ StreamedSolve solve) {
   const Sweep& sweep = solve.sweep;
-  const int n = sweep.l.rows, strips = divide_up(n, kWarp), stages = solve.stages, each = solve.share;
-  const unsigned groups = divide_up(sweep.x.rows, kVectors), all_groups = sweep.batch * groups;
-  int& shared_work = shared_memory<int>();
+  const int n = sweep.l.rows, strips = divide_up(n, kWarp), stages = solve.stages;
+  const unsigned groups = divide_up(sweep.x.rows, kVectors);
   Square* const rings = reinterpret_cast<Square*>(&shared_memory<Word>() + 1);
   Entries* const entries = reinterpret_cast<Entries*>(rings + blockDim.x / kWarp * stages);
-#pragma unroll 1
-  for (int strip = warp_in_block(); strip < each; strip = Share::after(strip))
-    if (lane() == 0) entries[strip].finished.init(1);
-  pdl_launch_dependents();
-  pdl_wait();
-  if (threadIdx.x == 0) shared_work = each < strips ? atomicAdd(solve.work_index, 1) : blockIdx.x;
-  __syncthreads();
-
-  const unsigned work = uniform(shared_work), group = work % all_groups;
-  const int matrix = group / groups, first_vector = group % groups * kVectors, first_strip = work / all_groups * each;
-  const Share share = {first_strip, min(first_strip + each, strips), entries};
+  const HeldShare share = {Share::take(entries, solve.share, strips, sweep.batch * groups, solve.work_index), entries};
+  const int matrix = share.group / groups, first_vector = share.group % groups * kVectors;
   const View l = sweep.l.view(matrix), b = sweep.b.view(matrix, first_vector), x = sweep.x.view(matrix, first_vector);
   const Factor factor(l);
-  Handoff* const handoffs = solve.handoffs + Index(group) * strips;
+  Handoff* const handoffs = solve.handoffs + Index(share.group) * strips;
   SquareStream squares(factor, b, share, rings + warp_in_block() * stages, stages);
 
   const auto pivot_in = [&](int strip) { return l.diagonal_or_one(strip * kWarp + own_quad() * kQuad + own_team()); };
@@ -354,7 +285,7 @@ solve_streamed(const __grid_constant__ StreamedSolve solve) {
     solve_strip(factor, squares, share, handoffs, strip, n, pivot);
     Entries& solved = share.entries_of(strip);
     if (lane() == 0) solved.finished.arrive();
-    if (share.end < strips) handoffs[strip].store(solved);
+    if (share.end < strips) solved.send(handoffs[strip]);
     solved.for_each_of(x.from(0, strip * kWarp), [](Real entry, Real* to) { *to = entry; });
   }
 }

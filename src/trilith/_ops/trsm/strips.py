@@ -16,6 +16,7 @@ WARPS_PER_SM = {torch.float32: 16, torch.float64: 8}
 """As many as its registers hold."""
 
 _QUAD = 4
+_LONE_WARP_ROWS = 8
 _GROUP_SIZES = 1, 4, 8, 16
 _RESIDENT_WARPS, _SPREAD_WARPS = (1, 2, 4, 8), 4
 _LEAST_STAGES, _MOST_STAGES = 2, 4
@@ -62,18 +63,22 @@ class StripSchedule(NamedTuple):
         """The thread blocks for each group."""
         return divide_up(strips_of(sweep), self.share)
 
-    @staticmethod
-    def square_bytes(dtype: torch.dtype) -> int:
-        """For one stage. A word of padding follows each quad of lines."""
-        return WARP * WARP * dtype.itemsize + WARP // _QUAD * ALIGNMENT
+    def square_bytes(self, dtype: torch.dtype) -> int:
+        """For one stage. A word of padding follows each line in lone.cu, and each quad of lines in streamed.cu."""
+        return WARP * WARP * dtype.itemsize + (WARP if self.vectors == 1 else WARP // _QUAD) * ALIGNMENT
 
     def entries_bytes(self, dtype: torch.dtype) -> int:
-        """For one strip: its padded entries of each vector, and an mbarrier."""
-        return self.vectors * (WARP + _QUAD) * dtype.itemsize + ALIGNMENT
+        """For one strip: its entries of each vector, which are padded if there are several, and an mbarrier."""
+        return self.vectors * (WARP if self.vectors == 1 else WARP + _QUAD) * dtype.itemsize + ALIGNMENT
+
+    def warp_bytes(self, dtype: torch.dtype) -> int:
+        """What a warp of lone.cu keeps beside its squares."""
+        return _LONE_WARP_ROWS * WARP * dtype.itemsize if self.vectors == 1 else 0
 
     def shared_bytes(self, dtype: torch.dtype) -> int:
         """For a thread block."""
-        return ALIGNMENT + self.warps * self.stages * self.square_bytes(dtype) + self.share * self.entries_bytes(dtype)
+        each_warp = self.stages * self.square_bytes(dtype) + self.warp_bytes(dtype)
+        return ALIGNMENT + self.warps * each_warp + self.share * self.entries_bytes(dtype)
 
     def blocks_per_sm(self, dtype: torch.dtype, device: DeviceInfo) -> int:
         """0 if not even one fits."""

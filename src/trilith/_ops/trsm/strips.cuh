@@ -1,0 +1,88 @@
+// What streamed.cu and lone.cu have in common: who takes which strips of 32 rows, and how their solutions pass on.
+#include "_kernels/view.cuh"
+
+struct Sweep { FIELDS_OF(Sweep, l, b, x, mirror, mirrors_x, batch); };
+
+constexpr int kVectors = VECTORS;
+
+// A thread block's strips of one group of vectors. Its warps take them in turn.
+struct Share {
+  int group, first, end;
+
+  // If it does not take all strips, its share comes from an atomic index, top first, so that it only ever waits for
+  // thread blocks that are running. The first word of shared memory passes that on.
+  template <class Entries> static Share take(Entries* entries, int each, int strips, unsigned groups, int* work_index) {
+    int& shared_work = shared_memory<int>();
+#pragma unroll 1
+    for (int strip = warp_in_block(); strip < each; strip = after(strip))
+      if (lane() == 0) entries[strip].finished.init(1);
+    pdl_launch_dependents();
+    pdl_wait();
+    if (threadIdx.x == 0) shared_work = each < strips ? atomicAdd(work_index, 1) : blockIdx.x;
+    __syncthreads();
+    const unsigned work = uniform(shared_work);
+    const int first = work / groups * each;
+    return {int(work % groups), first, min(first + each, strips)};
+  }
+
+  int first_of_warp() const { return first + warp_in_block(); }
+  static int after(int strip) { return strip + blockDim.x / kWarp; }
+};
+
+// How a strip's solved entries pass to other thread blocks, a row in each lane. They are their own flag, which saves
+// a trip to memory. Zeros mean that it is empty, so it holds the entries' bits inverted.
+struct Handoff {
+  using Bits = BitsOf<sizeof(Real)>::Type;
+
+  struct Polled {
+    Bits bits[kVectors];
+
+    bool is_full() const {
+      bool has_all = true;
+      UNROLLED for (Bits word : bits) has_all &= word != 0;
+      return __all_sync(kAllLanes, has_all);
+    }
+
+    Real entry(int vector) const {
+      const Bits inverted = ~bits[vector];
+      return reinterpret_cast<const Real&>(inverted);
+    }
+  };
+
+  Bits bits[kVectors][kWarp];
+
+  // One NaN would look empty, and becomes another.
+  void store(const Vector<kVectors>& row) {
+    UNROLLED for (int v = 0; v < kVectors; ++v)
+      store_relaxed(&bits[v][lane()], max(~reinterpret_cast<const Bits&>(row.at[v]), Bits(1)));
+  }
+
+  Polled poll() const {
+    Polled seen;
+    UNROLLED for (int v = 0; v < kVectors; ++v) seen.bits[v] = load_relaxed(&bits[v][lane()]);
+    return seen;
+  }
+};
+
+// Waits for the oldest of a warp's groups of copies, when two to four are under way.
+inline void await_oldest_of(int stages) {
+  if (stages == 2) cp_async_wait_group<1>();
+  else if (stages == 3) cp_async_wait_group<2>();
+  else cp_async_wait_group<3>();
+  __syncwarp();
+}
+
+// A factor as it lies in memory, so that whole words can be copied. A line is a row or a column, and may run backwards.
+struct FactorLines {
+  const bool is_by_rows;
+  const View lines;
+  const bool is_reversed;
+
+  explicit FactorLines(const View& l)
+      : is_by_rows(l.is_row_major()), lines(is_by_rows ? l : l.transposed()), is_reversed(lines.column_stride < 0) {}
+
+  bool has_lines_of_words() const {
+    const Index offsets = Index(lines.data + is_reversed) | (lines.row_stride | lines.columns) * sizeof(Real);
+    return lines.column_stride == (is_reversed ? -1 : 1) && offsets % sizeof(Word) == 0;
+  }
+};
