@@ -7,7 +7,7 @@
 
 constexpr int kWidth = WIDTH, kOwnVectors = OWN_VECTORS;
 constexpr bool kInverts = INVERTS;
-constexpr int kQuad = 4, kQuads = kWidth / kQuad, kStepsAhead = 2;
+constexpr int kQuad = 4, kQuads = kWidth / kQuad, kStepsAhead = AHEAD;
 
 using Quad = Vector<kQuad>;
 using Patch = Run<Quad, kQuad>;                 // 4x4 entries of a triangle, by rows

@@ -97,19 +97,31 @@ class SquareStream {
     };
     if (turn && (strip + 1) * kWarp <= lines.rows) copy(~0u);
     else copy(lines.from(top, left).rows_with<kCount>(own_line, own_place));
+#if PREFETCH
+    if (turn && column + PREFETCH < strip && (strip + 1) * kWarp <= lines.rows) {
+      const Real* far = lines.address(top + lane() + (factor.is_by_rows ? 0 : PREFETCH * kWarp), left + (factor.is_by_rows ? PREFETCH * kWarp : 0));
+      UNROLLED for (int k = 0; k < kWarp; k += 64 / sizeof(Real)) prefetch_to_l2(far + k * lines.column_stride);
+    }
+#endif
   }
 };
 
-// The entries of the strips above a thread block's, which each warp fetches for itself.
+// The entries of the strips above a cluster's, which each warp fetches for itself. One poll is always under way.
 class Receiver {
  public:
-  Receiver(const Handoff* handoffs, int far_strips, Row* received) : handoffs(handoffs), far_strips(far_strips), received(received) {}
+  Receiver(const Handoff* handoffs, int far_strips, Row* received)
+      : handoffs(handoffs), far_strips(far_strips), received(received) {}
+
+  void start() {
+    end = 0;
+    if (far_strips) poll();
+  }
 
   const Row& await(int strip) {
-    if (strip == 0 || strip == end) {
-      first = end = strip;
-      while (poll(), end == first) pause();
-      __syncwarp();
+    if (strip == end) {
+      first = end;
+      while (keep_those_full(), end == first) pause(), poll();
+      if (end < far_strips) poll();
     }
     return received[strip - first];
   }
@@ -118,22 +130,26 @@ class Receiver {
   const Handoff* const handoffs;
   const int far_strips;
   Row* const received;
-  int first = 0, end = 0;
+  Handoff::Polled seen[kPolled];
+  int first, end;
 
-  void poll() {
-    Handoff::Polled seen[kPolled];
-    UNROLLED for (int i = 0; i < kPolled; ++i) seen[i] = handoffs[min(first + i, far_strips - 1)].poll();
-    __syncwarp();
-    UNROLLED for (int i = 0; i < kPolled; ++i) received[i].at[lane()] = seen[i].entry(0);
+  void poll() { UNROLLED for (int i = 0; i < kPolled; ++i) seen[i] = handoffs[min(end + i, far_strips - 1)].poll(); }
+
+  void keep_those_full() {
     unsigned full = kPolled;
-    UNROLLED for (int i = kPolled - 1; i >= 0; --i) full = seen[i].bits[0] ? full : i;
+    __syncwarp();
+    UNROLLED for (int i = kPolled - 1; i >= 0; --i) {
+      received[i].at[lane()] = seen[i].entry(0);
+      if (!seen[i].bits[0]) full = i;
+    }
     end = first + __reduce_min_sync(kAllLanes, full);
+    __syncwarp();
   }
 
   // Hundreds of warps wait for the same words. Those that have time leave L2 to those whose turn is near.
   void pause() const {
     const int spare_strips = far_strips - first - 2 * kPolled;
-    if (spare_strips > 0) __nanosleep(min(spare_strips * PAUSE, 1000));
+    if (PAUSE && spare_strips > 0) __nanosleep(min(spare_strips * PAUSE, 500));
   }
 };
 
@@ -161,34 +177,126 @@ template <bool kRaises> void substitute(const Row& row, const WarpStorage& stora
   __syncwarp();
 }
 
-struct LoneSolve { FIELDS_OF(LoneSolve, first, last, sweeps, share, stages, work_index, handoffs); };
+struct LoneSolve { FIELDS_OF(LoneSolve, first, last, sweeps, share, stages, cluster, work_index, handoffs); };
 
-// Shared memory holds a word for the work's index, each warp's squares and storage, and each strip's entries.
+// Thread blocks with consecutive shares of a matrix, or one alone. Each has room for the entries of all their strips,
+// and sends its own to those below it.
+class Cluster {
+ public:
+  Share share;
+  int first, end;  // of its strips
+
+  // The start of shared memory.
+  struct Inbox {
+    uint4 work;
+    Mbarrier filled;
+  };
+
+  Cluster(const LoneSolve& solve, int strips, Entries* entries)
+      : size(CLUSTERS ? solve.cluster : 1), rank(blockIdx.x % size), each(solve.share), entries(entries) {
+    Inbox& inbox = shared_memory<Inbox>();
+#pragma unroll 1
+    for (int strip = threadIdx.x; strip < size * each; strip += blockDim.x) entries[strip].finished.init(1);
+    if (threadIdx.x == 0) inbox.filled.init(1);
+    sync();
+    pdl_launch_dependents();
+    pdl_wait();
+
+    unsigned work = blockIdx.x / size;
+    if (size * each < strips) {
+      if (rank == 0 && threadIdx.x == 0) announce(inbox, next_work(true, solve.work_index, 0));
+      if (rank > 0 && threadIdx.x == 0) expect(inbox.filled, sizeof inbox.work);
+      await(inbox.filled, rank > 0, 0);
+      work = uniform(inbox.work.x);
+    }
+    const unsigned batch = solve.first.batch;
+    first = work / batch * size * each, end = min(first + int(size) * each, strips);
+    share = {int(work % batch), first + rank * each, min(first + (rank + 1) * each, strips)};
+  }
+
+  // The second sweep reads what other warps have written in the first.
+  void start_sweep(int turn) const {
+    if (turn) sync();
+#pragma unroll 1
+    for (int strip = first + threadIdx.x; strip < share.first && share.first < end; strip += blockDim.x)
+      expect(entries[strip - first].finished, sizeof(Row));
+  }
+
+  Row& solved(int strip) const { return entries[strip - first].solved; }
+
+  const Row& await(int strip, int turn) const {
+    await(entries[strip - first].finished, strip < share.first, turn);
+    return solved(strip);
+  }
+
+  void publish(int strip) const {
+    Entries& own = entries[strip - first];
+    if (lane() == 0) own.finished.arrive();
+#if CLUSTERS
+    constexpr int kWords = sizeof(Row) / sizeof(uint4);
+    uint4& word = reinterpret_cast<uint4*>(&own.solved)[lane() % kWords];
+#pragma unroll 1
+    for (int to = rank + 1 + lane() / kWords; first + to * each < end; to += kWarp / kWords)
+      own.finished.st_async(to, &word, word);
+#endif
+  }
+
+ private:
+  const unsigned size;
+  const int rank, each;
+  Entries* const entries;
+
+  void sync() const { size > 1 ? cluster_sync() : __syncthreads(); }
+
+  void announce(Inbox& inbox, unsigned work) const {
+#if CLUSTERS
+#pragma unroll 1
+    for (int to = 1; to < size; ++to) inbox.filled.st_async(to, &inbox.work, {work});
+#endif
+    inbox.work = {work}, inbox.filled.arrive();
+  }
+
+#if CLUSTERS
+  static void expect(Mbarrier& barrier, int bytes) { barrier.arrive_expect_tx(bytes); }
+  static void await(Mbarrier& barrier, bool is_remote, int phase) {
+    is_remote ? barrier.wait_for_cluster(phase) : barrier.wait(phase);
+  }
+#else
+  static void expect(Mbarrier&, int) {}
+  static void await(Mbarrier& barrier, bool, int phase) { barrier.wait(phase); }
+#endif
+};
+
+// Shared memory holds the cluster's inbox, each warp's squares and storage, and each strip's entries.
 extern "C" __global__ void __launch_bounds__(SM_THREADS, 1)
 solve_lone(const __grid_constant__ LoneSolve solve) {
   const int n = solve.first.l.rows, strips = divide_up(n, kWarp), stages = solve.stages, warps = blockDim.x / kWarp;
-  Square* const rings = reinterpret_cast<Square*>(&shared_memory<Word>() + 1);
+  Square* const rings = reinterpret_cast<Square*>(&shared_memory<Cluster::Inbox>() + 1);
   WarpStorage* const storages = reinterpret_cast<WarpStorage*>(rings + warps * stages);
   WarpStorage& storage = storages[warp_in_block()];
-  Entries* const entries = reinterpret_cast<Entries*>(storages + warps);
-  const Share share = Share::take(entries, solve.share, strips, solve.first.batch, solve.work_index);
+  const Cluster cluster(solve, strips, reinterpret_cast<Entries*>(storages + warps));
+  const Share& share = cluster.share;
   Handoff* const handoffs = solve.handoffs + Index(share.group) * strips;
-  Receiver receiver(handoffs, share.first, storage.received);
+  Receiver receiver(handoffs, cluster.first, storage.received);
 
 #pragma unroll 1
   for (int turn = 0; turn < solve.sweeps; ++turn) {
-    if (turn) __syncthreads();
     const Sweep& sweep = turn ? solve.last : solve.first;
     const View l = sweep.l.view(share.group), b = sweep.b.view(share.group), x = sweep.x.view(share.group);
-    const auto b_in = [&](int strip) { return strip < share.end && strip * kWarp + lane() < n ? *b.address(0, strip * kWarp + lane()) : 0; };
-    Real next_b = b_in(share.first_of_warp());
+    const auto b_in = [&](int strip) {
+      const int own = strip * kWarp + lane();
+      return strip < share.end && own < n ? *b.address(0, own) : 0;
+    };
     SquareStream squares(l, share, rings + warp_in_block() * stages, stages);
+    cluster.start_sweep(turn);
+    Real next_b = b_in(share.first_of_warp());
 
 #pragma unroll 1
     for (int strip = share.first_of_warp(); strip < share.end; strip = share.after(strip)) {
       const int own = strip * kWarp + lane();
       double total = next_b;  // so that its error does not grow with the row's length
       next_b = b_in(share.after(strip));
+      receiver.start();
 
       const Row diagonal = squares.own_row();
       const Reciprocal reciprocal = Reciprocal::of(l.columns_in(own).has(own) ? squares.own_entry(lane()) : 1);
@@ -198,23 +306,24 @@ solve_lone(const __grid_constant__ LoneSolve solve) {
       near.at[kNear] = reciprocal.of_raised, storage.band[lane()] = near;
       squares.advance();
 
+      Row& solved = cluster.solved(strip);
+#pragma unroll 1
+      for (int pass = REHEARSE && strip && strip == share.first_of_warp() && !turn ? 0 : 1; pass < 2; ++pass) {
       Real last_sum = 0, rest = total;
 #pragma unroll 1
-      for (int column = 0; column < strip; ++column) {
+      for (int column = 0; column < strip * pass; ++column) {
         const Row row = squares.own_row();
-        rest = from_lane(lane(), Real(total -= last_sum));
+        rest = from_lane(lane(), Real(total -= last_sum));  // or the compiler would leave that until after the wait
         squares.advance();
-        const bool is_far = column < share.first;
-        if (!is_far) entries[column - share.first].finished.wait(turn);
-        last_sum = dot(row, is_far ? receiver.await(column) : entries[column - share.first].solved);
+        last_sum = dot(row, column < cluster.first ? receiver.await(column) : cluster.await(column, turn));
       }
 
-      Entries& solved = entries[strip - share.first];
-      if (raises) substitute<true>(diagonal, storage, rest - last_sum, reciprocal.raise, solved.solved);
-      else substitute<false>(diagonal, storage, rest - last_sum, 1, solved.solved);
-      const Real entry = solved.solved.at[lane()];
-      if (lane() == 0) solved.finished.arrive();
-      if (share.end < strips) handoffs[strip].store({entry});
+      if (raises) substitute<true>(diagonal, storage, rest - last_sum, reciprocal.raise, solved);
+      else substitute<false>(diagonal, storage, rest - last_sum, 1, solved);
+      }
+      const Real entry = solved.at[lane()];
+      cluster.publish(strip);
+      if (cluster.end < strips) handoffs[strip].store({entry});
       if (own < n) *x.address(0, own) = entry;
     }
   }

@@ -86,7 +86,7 @@ def _in_block_launch(sweeps: Sequence[Sweep], device: DeviceInfo) -> tuple[Launc
     matrices = max(1, min(max(that_fit, WARP // height), threads // height, divide_up(sweep.batch, device.sm_count)))
     matrices = max(1, min(matrices, device.shared_memory // matrix_bytes))
     shared_bytes = divide_up(matrices * matrix_bytes, ALIGNMENT) * ALIGNMENT
-    defines = {"WIDTH": width, "OWN_VECTORS": own, "INVERTS": int(sweep.starts_from_identity), "SM_THREADS": sm_threads}
+    defines = {"WIDTH": width, "OWN_VECTORS": own, "INVERTS": int(sweep.starts_from_identity), "SM_THREADS": sm_threads, "AHEAD": _AHEAD}
     kernel = kernel_of("_ops/trsm/in_block.cu", "solve_in_block", InBlockSolve, sweep.dtype, device, **defines)
     launch = Launch(kernel, divide_up(sweep.batch, matrices) * parts, threads, shared_bytes)
     return launch, InBlockSolve(*_unreversed(sweeps), matrices, height, parts)
@@ -138,12 +138,15 @@ class LoneSolve(NamedTuple):
     sweeps: int  # 2, or 1 if those are the same
     share: int
     stages: int
+    cluster: int
     work_index: Annotated[Pointer | int, "int*"] = 0
     handoffs: Annotated[Pointer | int, "Handoff*"] = 0
 
 
-_PAUSE = 32
+_PAUSE, _PREFETCH = 32, 0
 
+
+_CROWD, _AHEAD, _REHEARSE = 0, 2, 0
 
 def _streamed_microseconds(is_resident: bool, sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
     """One more launch clears the workspace."""
@@ -168,11 +171,12 @@ def _streamed_program(is_resident: bool, sweeps: Sequence[Sweep], device: Device
     }
     is_lone, sizes = schedule.vectors == 1, (schedule.share, schedule.stages)
     if is_lone:
-        defines |= {"WARP_BYTES": schedule.warp_bytes(dtype), "PAUSE": _PAUSE}
+        defines |= {"WARP_BYTES": schedule.warp_bytes(dtype), "PAUSE": _PAUSE, "REHEARSE": _REHEARSE, "PREFETCH": _PREFETCH, "CLUSTERS": int(device.has_wgmma)}
+        sizes += (schedule.cluster,)
         kernel = kernel_of("_ops/trsm/lone.cu", "solve_lone", LoneSolve, dtype, device, **defines)
     else:
         kernel = kernel_of("_ops/trsm/streamed.cu", "solve_streamed", StreamedSolve, dtype, device, **defines)
-    launch = Launch(kernel, groups * parts, schedule.warps * WARP, schedule.shared_bytes(dtype))
+    launch = Launch(kernel, groups * parts * schedule.cluster, schedule.warps * WARP, max(_CROWD, schedule.shared_bytes(dtype)), cluster=schedule.cluster)
     if parts == 1 and is_lone:
         return Program(launch.given(LoneSolve(first, sweeps[-1], len(sweeps), *sizes)))
     if parts == 1:

@@ -265,11 +265,22 @@ inline void solve_strip(const Factor& factor, SquareStream& squares, const HeldS
 extern "C" __global__ void __launch_bounds__(SM_THREADS, 1)
 solve_streamed(const __grid_constant__ StreamedSolve solve) {
   const Sweep& sweep = solve.sweep;
-  const int n = sweep.l.rows, strips = divide_up(n, kWarp), stages = solve.stages;
-  const unsigned groups = divide_up(sweep.x.rows, kVectors);
+  const int n = sweep.l.rows, strips = divide_up(n, kWarp), stages = solve.stages, each = solve.share;
+  const unsigned groups = divide_up(sweep.x.rows, kVectors), all_groups = sweep.batch * groups;
+  int& shared_work = shared_memory<int>();
   Square* const rings = reinterpret_cast<Square*>(&shared_memory<Word>() + 1);
   Entries* const entries = reinterpret_cast<Entries*>(rings + blockDim.x / kWarp * stages);
-  const HeldShare share = {Share::take(entries, solve.share, strips, sweep.batch * groups, solve.work_index), entries};
+#pragma unroll 1
+  for (int strip = warp_in_block(); strip < each; strip = Share::after(strip))
+    if (lane() == 0) entries[strip].finished.init(1);
+  pdl_launch_dependents();
+  pdl_wait();
+  if (threadIdx.x == 0) shared_work = next_work(each < strips, solve.work_index, blockIdx.x);
+  __syncthreads();
+
+  const unsigned work = uniform(shared_work);
+  const int first_strip = work / all_groups * each;
+  const HeldShare share = {{int(work % all_groups), first_strip, min(first_strip + each, strips)}, entries};
   const int matrix = share.group / groups, first_vector = share.group % groups * kVectors;
   const View l = sweep.l.view(matrix), b = sweep.b.view(matrix, first_vector), x = sweep.x.view(matrix, first_vector);
   const Factor factor(l);

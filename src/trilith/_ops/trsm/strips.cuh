@@ -5,25 +5,13 @@ struct Sweep { FIELDS_OF(Sweep, l, b, x, mirror, mirrors_x, batch); };
 
 constexpr int kVectors = VECTORS;
 
+// Where a matrix has several parts, they come from an atomic index, top first. So a thread block only ever waits for
+// those that are running.
+inline int next_work(bool has_parts, int* work_index, int own) { return has_parts ? atomicAdd(work_index, 1) : own; }
+
 // A thread block's strips of one group of vectors. Its warps take them in turn.
 struct Share {
   int group, first, end;
-
-  // If it does not take all strips, its share comes from an atomic index, top first, so that it only ever waits for
-  // thread blocks that are running. The first word of shared memory passes that on.
-  template <class Entries> static Share take(Entries* entries, int each, int strips, unsigned groups, int* work_index) {
-    int& shared_work = shared_memory<int>();
-#pragma unroll 1
-    for (int strip = warp_in_block(); strip < each; strip = after(strip))
-      if (lane() == 0) entries[strip].finished.init(1);
-    pdl_launch_dependents();
-    pdl_wait();
-    if (threadIdx.x == 0) shared_work = each < strips ? atomicAdd(work_index, 1) : blockIdx.x;
-    __syncthreads();
-    const unsigned work = uniform(shared_work);
-    const int first = work / groups * each;
-    return {int(work % groups), first, min(first + each, strips)};
-  }
 
   int first_of_warp() const { return first + warp_in_block(); }
   static int after(int strip) { return strip + blockDim.x / kWarp; }

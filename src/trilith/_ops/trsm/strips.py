@@ -54,14 +54,15 @@ class StripSchedule(NamedTuple):
     warps: int  # of a thread block
     share: int  # its strips. With all of them it needs no workspace
     stages: int  # squares in each warp's pipeline
+    cluster: int = 1  # thread blocks that pass a lone vector's entries through their shared memory
 
     def groups(self, sweep: Sweep) -> int:
         """Of the whole batch."""
         return sweep.batch * divide_up(sweep.vectors, self.vectors)
 
     def parts(self, sweep: Sweep) -> int:
-        """The thread blocks for each group."""
-        return divide_up(strips_of(sweep), self.share)
+        """The clusters for each group."""
+        return divide_up(strips_of(sweep), self.cluster * self.share)
 
     def square_bytes(self, dtype: torch.dtype) -> int:
         """For one stage. A word of padding follows each line in lone.cu, and each quad of lines in streamed.cu."""
@@ -78,7 +79,7 @@ class StripSchedule(NamedTuple):
     def shared_bytes(self, dtype: torch.dtype) -> int:
         """For a thread block."""
         each_warp = self.stages * self.square_bytes(dtype) + self.warp_bytes(dtype)
-        return ALIGNMENT + self.warps * each_warp + self.share * self.entries_bytes(dtype)
+        return 2 * ALIGNMENT + self.warps * each_warp + self.cluster * self.share * self.entries_bytes(dtype)
 
     def blocks_per_sm(self, dtype: torch.dtype, device: DeviceInfo) -> int:
         """0 if not even one fits."""
@@ -87,7 +88,7 @@ class StripSchedule(NamedTuple):
 
     def load(self, sweep: Sweep, device: DeviceInfo) -> int:
         """The thread blocks that the busiest SM gets."""
-        return divide_up(self.groups(sweep) * self.parts(sweep), device.sm_count)
+        return divide_up(self.groups(sweep) * self.parts(sweep) * self.cluster, device.sm_count)
 
     def microseconds(self, sweep: Sweep, device: DeviceInfo) -> float:
         """Waits, arithmetic and memory overlap only in part, and times fit best as the root of their squares' sum."""
