@@ -5,7 +5,7 @@ from support.plans import forget_plans
 
 from trilith._ops.trsm import plan
 
-SIZES = {"in_block": (37, 19), "resident": (164, 27), "streamed": (165, 7), "narrow": (100, 70), "wide": (150, 140)}
+SIZES = {"in_block": (37, 19), "bands": (53, 41), "resident": (164, 27), "streamed": (165, 7), "narrow": (100, 70), "wide": (150, 140)}
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ EDGES = {
         *((70, 1, 1), (300, 3, 2), (5, 4, 130), (9, 8, 1), (3, 16, 16), (5, 17, 3), (70, 17, 1), (5, 24, 1)),
         *((3, 64, 33), (1, 112, 130)),
     ],
+    "bands": [(3, 1, 1), (2, 16, 32), (3, 20, 36), (2, 33, 31), (2, 64, 64), (1, 100, 132), (1, 34, 290)],
     "resident": [(9, 33, 2), (5, 64, 8), (3, 68, 16), (2, 129, 17), (2, 292, 1)],
     "streamed": [(2, 33, 1), (1, 128, 16), (3, 129, 1), (1, 390, 5)],
     "narrow": [(2, 40, 1), (1, 128, 64), (1, 129, 65)],
@@ -31,7 +32,11 @@ def test_sizes_at_the_edges_of_each_kernel(device, dtype, use_algorithm, algorit
 @pytest.mark.parametrize("upper", [False, True])
 @pytest.mark.parametrize(
     ("algorithm", "batch", "n"),
-    [("in_block", 40, 3), ("in_block", 3, 21), ("in_block", 2, 131), ("narrow", 2, 140), ("wide", 1, 270)],
+    [
+        *(("in_block", 40, 3), ("in_block", 3, 21), ("in_block", 2, 131)),
+        *(("bands", 3, 21), ("bands", 2, 32), ("bands", 2, 76), ("bands", 1, 131), ("bands", 1, 136)),
+        *(("narrow", 2, 140), ("wide", 1, 270)),
+    ],
 )
 def test_inverses_have_exact_zeros_or_exact_symmetry(device, dtype, use_algorithm, algorithm, batch, n, upper):
     use_algorithm(algorithm)

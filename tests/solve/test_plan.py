@@ -126,11 +126,12 @@ def test_members_that_share_a_factor_are_vectors_of_one_system(emulator, monkeyp
 
 
 FAULTS = {
-    "no wait for the loads": ("in_block", "<kStepsAhead>(), __syncthreads();", "<kStepsAhead>();"),
+    "no wait for the loads": ("in_block", "cp_async_wait_all();\n    __syncthreads();", "cp_async_wait_all();"),
+    "no wait for a step's loads": ("bands", "cp_async_wait_group<kStepsAhead>", "cp_async_wait_group<kStepsAhead + 1>"),
     "no wait for a handoff": ("streamed", "while (!seen.is_full()) seen = handoff.poll();", ""),
     "no wait for a square": ("resident", "cp_async_wait_group<1>()", "cp_async_wait_group<2>()"),
     "no wait for the strip above": ("streamed", "else above.finished.wait(0);", ""),
-    "a static schedule": ("streamed", "each < strips ? atomicAdd(work_index, 1) : blockIdx.x", "blockIdx.x"),
+    "a static schedule": ("streamed", "has_parts ? atomicAdd(work_index, 1) : own", "blockIdx.x"),
     "units left out": ("wide", "return row_units[block * kBlock + row];", "return 1;"),
 }
 

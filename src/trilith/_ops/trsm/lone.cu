@@ -97,12 +97,6 @@ class SquareStream {
     };
     if (turn && (strip + 1) * kWarp <= lines.rows) copy(~0u);
     else copy(lines.from(top, left).rows_with<kCount>(own_line, own_place));
-#if PREFETCH
-    if (turn && column + PREFETCH < strip && (strip + 1) * kWarp <= lines.rows) {
-      const Real* far = lines.address(top + lane() + (factor.is_by_rows ? 0 : PREFETCH * kWarp), left + (factor.is_by_rows ? PREFETCH * kWarp : 0));
-      UNROLLED for (int k = 0; k < kWarp; k += 64 / sizeof(Real)) prefetch_to_l2(far + k * lines.column_stride);
-    }
-#endif
   }
 };
 
@@ -120,7 +114,7 @@ class Receiver {
   const Row& await(int strip) {
     if (strip == end) {
       first = end;
-      while (keep_those_full(), end == first) pause(), poll();
+      while (keep_those_full(), end == first) poll();
       if (end < far_strips) poll();
     }
     return received[strip - first];
@@ -145,12 +139,6 @@ class Receiver {
     end = first + __reduce_min_sync(kAllLanes, full);
     __syncwarp();
   }
-
-  // Hundreds of warps wait for the same words. Those that have time leave L2 to those whose turn is near.
-  void pause() const {
-    const int spare_strips = far_strips - first - 2 * kPolled;
-    if (PAUSE && spare_strips > 0) __nanosleep(min(spare_strips * PAUSE, 500));
-  }
 };
 
 inline Real dot(const Row& row, const Row& shared) {
@@ -164,10 +152,20 @@ inline Real dot(const Row& row, const Row& shared) {
 // while they are still solving the rows of those terms.
 template <bool kRaises> void substitute(const Row& row, const WarpStorage& storage, Real rest, Real raise, Row& solved) {
   Row x, left;
+  Vector<kNear + 1> band[kWarp];
+  constexpr int kAhead = LATE == 2 ? 8 : 0;
+  UNROLLED for (int i = 0; i < kAhead; ++i) band[i] = storage.band[i];
   Real sum = 0;
   UNROLLED for (int i = 0; i <= kNear; ++i) left.at[i] = from_lane(i, rest);
   UNROLLED for (int i = 0; i < kWarp; ++i) {
-    const Vector<kNear + 1> near = storage.band[i];
+    if (i + kAhead < kWarp) band[i + kAhead] = storage.band[i + kAhead];
+    if (kAhead && i % 4 == 0) __syncwarp();
+    const Vector<kNear + 1> near = band[i];
+    if (LATE && i >= kNear) {
+      Real early = near.at[0] * x.at[i - kNear];
+      UNROLLED for (int k = 1; k < kNear - 1; ++k) early = fma(near.at[k], x.at[i - kNear + k], early);
+      left.at[i] = fma(-near.at[kNear - 1], x.at[i - 1], left.at[i] - early);
+    } else
     UNROLLED for (int k = max(i - kNear, 0); k < i; ++k) left.at[i] = fma(-near.at[k - i + kNear], x.at[k], left.at[i]);
     x.at[i] = Reciprocal{kRaises ? from_lane(i, raise) : 1, near.at[kNear]}.times(left.at[i]);
     sum = fma(row.at[i], x.at[i], sum);
@@ -259,6 +257,8 @@ class Cluster {
 #if CLUSTERS
   static void expect(Mbarrier& barrier, int bytes) { barrier.arrive_expect_tx(bytes); }
   static void await(Mbarrier& barrier, bool is_remote, int phase) {
+    if (SPIN == 1 && !is_remote) { while (!barrier.test_wait(phase)) continue; }
+    else if (SPIN == 2) barrier.wait(phase); else
     is_remote ? barrier.wait_for_cluster(phase) : barrier.wait(phase);
   }
 #else
@@ -306,21 +306,18 @@ solve_lone(const __grid_constant__ LoneSolve solve) {
       near.at[kNear] = reciprocal.of_raised, storage.band[lane()] = near;
       squares.advance();
 
-      Row& solved = cluster.solved(strip);
-#pragma unroll 1
-      for (int pass = REHEARSE && strip && strip == share.first_of_warp() && !turn ? 0 : 1; pass < 2; ++pass) {
       Real last_sum = 0, rest = total;
 #pragma unroll 1
-      for (int column = 0; column < strip * pass; ++column) {
+      for (int column = 0; column < strip; ++column) {
         const Row row = squares.own_row();
         rest = from_lane(lane(), Real(total -= last_sum));  // or the compiler would leave that until after the wait
         squares.advance();
         last_sum = dot(row, column < cluster.first ? receiver.await(column) : cluster.await(column, turn));
       }
 
+      Row& solved = cluster.solved(strip);
       if (raises) substitute<true>(diagonal, storage, rest - last_sum, reciprocal.raise, solved);
       else substitute<false>(diagonal, storage, rest - last_sum, 1, solved);
-      }
       const Real entry = solved.at[lane()];
       cluster.publish(strip);
       if (cluster.end < strips) handoffs[strip].store({entry});

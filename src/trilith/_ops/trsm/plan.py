@@ -14,7 +14,7 @@ from trilith._jit.program import Program
 from trilith._kernels import tile_graph
 from trilith._kernels.launches import BLOCK, WARP, check_supported, is_split, kernel_of, share_of, triangular
 from trilith._kernels.tile_graph import COUNTER_WORDS, NARROW, WIDE, SharedBudget, TileSchedule, slab_bytes
-from trilith._kernels.views import FAR, NOTHING, STRICTLY_UPPER, Views
+from trilith._ops.trsm.bands import band_launch, band_microseconds
 from trilith._ops.trsm.strips import WARPS_PER_SM, choose_strips, strips_of
 from trilith._ops.trsm.sweeps import Sweep
 from trilith._rounding import divide_up
@@ -37,23 +37,19 @@ class Costs(NamedTuple):
         return sweeps * (_START_MICROSECONDS + sweep) + launches * _LAUNCH_MICROSECONDS
 
 
-_MOST_VECTORS, _LEAST_THREADS = 128, 64  # of a thread block
-_SM_THREADS = {16: 1024, 32: 768, 64: 512, 128: 384, 256: 256}  # by the bytes that a thread solves in a step
+_THREADS = 128
+_BLOCKS_PER_SM = {16: 8, 32: 6, 64: 4, 128: 3}  # by the bytes of a square's line, which set the registers
 _IN_BLOCK_COSTS = {torch.float32: Costs(0.33, 14, 0.24), torch.float64: Costs(0.41, 13, 0.34)}
 
 
 class InBlockSolve(NamedTuple):
-    """The argument of in_block.cu. Nothing is reversed: a backward sweep is one with the transpose of `l`."""
+    """The argument of in_block.cu."""
 
-    l: Views  # noqa: E741
-    b: Views
-    x: Views
-    mirror: Views  # where a symmetric result's entries go as well
-    batch: int
-    sweeps: int
-    ends_backward: int
+    first: Sweep
+    last: Sweep  # it goes back over the first one's solution, which stays in shared memory
+    sweeps: int  # 2, or 1 if those are the same
     matrices: int  # for each thread block
-    height: int  # its threads for each of those
+    vectors: int  # of each of those
     parts: int  # thread blocks for each matrix
 
 
@@ -63,7 +59,7 @@ def _in_block_microseconds(sweeps: Sequence[Sweep], device: DeviceInfo) -> float
     if launch.shared_bytes > device.shared_memory:
         return math.inf
     sweep, width = sweeps[0], _width_of(sweeps[0])
-    together = min(4, device.shared_memory // launch.shared_bytes)
+    together = min(_BLOCKS_PER_SM[width * sweep.dtype.itemsize], device.shared_memory // launch.shared_bytes)
     squares, tasks = divide_up(sweep.n, width) ** 2, launch.blocks / together / device.sm_count
     costs = _IN_BLOCK_COSTS[sweep.dtype]
     return costs.total(steps=squares, tasks=tasks, products=tasks * squares, sweeps=len(sweeps), launches=1)
@@ -75,42 +71,19 @@ def _in_block_program(sweeps: Sequence[Sweep], device: DeviceInfo) -> Program:
 
 
 def _in_block_launch(sweeps: Sequence[Sweep], device: DeviceInfo) -> tuple[Launch, InBlockSolve]:
-    """Thread blocks are small, so that some compute while others wait for memory."""
-    sweep, width, own = sweeps[0], _width_of(sweeps[0]), _own_vectors(sweeps[0], device)
-    side, parts, size = divide_up(sweep.n, width), divide_up(sweep.vectors, _MOST_VECTORS), sweep.dtype.itemsize
-    height, sm_threads = divide_up(sweep.vectors, parts * own), _SM_THREADS[own * width * size]
-    threads = max(_LEAST_THREADS, divide_up(height, WARP) * WARP)
-    factor_bytes = (triangular(side) * width + side) * width * size | ALIGNMENT
-    matrix_bytes = factor_bytes + side * own * height * (width + 1) * size
-    that_fit = share_of(device, sm_threads // threads) // matrix_bytes
-    matrices = max(1, min(max(that_fit, WARP // height), threads // height, divide_up(sweep.batch, device.sm_count)))
-    matrices = max(1, min(matrices, device.shared_memory // matrix_bytes))
-    shared_bytes = divide_up(matrices * matrix_bytes, ALIGNMENT) * ALIGNMENT
-    defines = {"WIDTH": width, "OWN_VECTORS": own, "INVERTS": int(sweep.starts_from_identity), "SM_THREADS": sm_threads, "AHEAD": _AHEAD}
+    """A thread block takes as many matrices as have a thread for each vector, fit, and leave no SM idle."""
+    sweep, width = sweeps[0], _width_of(sweeps[0])
+    side, parts = divide_up(sweep.n, width), divide_up(sweep.vectors, _THREADS)
+    vectors, line_bytes = divide_up(sweep.vectors, parts), width * sweep.dtype.itemsize
+    square_bytes, blocks_per_sm = width * (line_bytes + ALIGNMENT), _BLOCKS_PER_SM[line_bytes]
+    factor_bytes, vector_bytes = triangular(side) * square_bytes + ALIGNMENT, side * line_bytes
+    that_fit = share_of(device, blocks_per_sm) // (factor_bytes + vectors * vector_bytes)
+    matrices = max(1, min(that_fit, _THREADS // vectors, divide_up(sweep.batch, device.sm_count)))
+    shared_bytes = matrices * factor_bytes + (matrices * vectors | 1) * vector_bytes
+    defines = {"WIDTH": width, "BLOCKS_PER_SM": blocks_per_sm, "SQUARE_BYTES": square_bytes}
     kernel = kernel_of("_ops/trsm/in_block.cu", "solve_in_block", InBlockSolve, sweep.dtype, device, **defines)
-    launch = Launch(kernel, divide_up(sweep.batch, matrices) * parts, threads, shared_bytes)
-    return launch, InBlockSolve(*_unreversed(sweeps), matrices, height, parts)
-
-
-def _unreversed(sweeps: Sequence[Sweep]) -> tuple[Views, Views, Views, Views, int, int, int]:
-    """The first fields of `InBlockSolve`."""
-    first = sweeps[0]
-    lower, b, x, mirror = first.l, first.b, first.x, first.x.only(NOTHING)
-    is_reversed = len(sweeps) == 1 and x.column_stride < 0
-    if is_reversed:
-        reverse = Views.reversed if first.starts_from_identity else Views.with_columns_reversed
-        lower, b, x = lower.reversed().transposed(), reverse(b), reverse(x)
-    if len(sweeps) == 1:
-        x = x.only((-FAR, FAR))
-    elif first.starts_from_identity:
-        mirror = x.transposed().only(STRICTLY_UPPER)
-    return lower, b, x, mirror, first.batch, len(sweeps), int(is_reversed or len(sweeps) == 2)
-
-
-def _own_vectors(sweep: Sweep, device: DeviceInfo) -> int:
-    """A second vector for each thread halves the loads from shared memory, but also the threads."""
-    is_full = sweep.vectors > BLOCK and sweep.batch * sweep.vectors > _MOST_VECTORS * device.sm_count
-    return 2 if is_full and not (sweep.starts_from_identity and sweep.n > WARP) else 1
+    launch = Launch(kernel, divide_up(sweep.batch, matrices) * parts, _THREADS, shared_bytes)
+    return launch, InBlockSolve(sweep, sweeps[-1], len(sweeps), matrices, vectors, parts)
 
 
 def _width_of(sweep: Sweep) -> int:
@@ -118,6 +91,14 @@ def _width_of(sweep: Sweep) -> int:
     if sweep.vectors == 1 and BLOCK < sweep.n <= BLOCK + 8:
         return 8
     return 4 if sweep.n <= 4 else 8 if sweep.n <= 8 else BLOCK
+
+
+def _bands_microseconds(sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
+    return band_microseconds(sweeps, device) + _LAUNCH_MICROSECONDS
+
+
+def _bands_program(sweeps: Sequence[Sweep], device: DeviceInfo) -> Program:
+    return Program(band_launch(sweeps, device))
 
 
 class StreamedSolve(NamedTuple):
@@ -143,10 +124,10 @@ class LoneSolve(NamedTuple):
     handoffs: Annotated[Pointer | int, "Handoff*"] = 0
 
 
-_PAUSE, _PREFETCH = 32, 0
+_SPIN, _LATE = 0, 0
 
 
-_CROWD, _AHEAD, _REHEARSE = 0, 2, 0
+_CROWD = 0
 
 def _streamed_microseconds(is_resident: bool, sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
     """One more launch clears the workspace."""
@@ -171,7 +152,7 @@ def _streamed_program(is_resident: bool, sweeps: Sequence[Sweep], device: Device
     }
     is_lone, sizes = schedule.vectors == 1, (schedule.share, schedule.stages)
     if is_lone:
-        defines |= {"WARP_BYTES": schedule.warp_bytes(dtype), "PAUSE": _PAUSE, "REHEARSE": _REHEARSE, "PREFETCH": _PREFETCH, "CLUSTERS": int(device.has_wgmma)}
+        defines |= {"WARP_BYTES": schedule.warp_bytes(dtype), "SPIN": _SPIN, "LATE": _LATE, "CLUSTERS": int(device.has_wgmma)}
         sizes += (schedule.cluster,)
         kernel = kernel_of("_ops/trsm/lone.cu", "solve_lone", LoneSolve, dtype, device, **defines)
     else:
@@ -277,6 +258,7 @@ class Algorithm(NamedTuple):
 
 ALGORITHMS = {
     "in_block": Algorithm(_in_block_microseconds, _in_block_program),
+    "bands": Algorithm(_bands_microseconds, _bands_program),
     "resident": Algorithm(partial(_streamed_microseconds, True), partial(_streamed_program, True)),
     "streamed": Algorithm(partial(_streamed_microseconds, False), partial(_streamed_program, False)),
     "narrow": Algorithm(partial(_graph_microseconds, NARROW), partial(_graph_program, NARROW)),
