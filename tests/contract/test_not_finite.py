@@ -46,8 +46,8 @@ def test_trmm(search, dtype):
 @pytest.mark.parametrize("name", ["triangular_inverse", "cholesky_inverse"])
 def test_inverses(search, solve_algorithm, dtype, name):
     """Entry (i, j) of a lower triangle's inverse is made from rows and columns j to i."""
-    if solve_algorithm in ("resident", "streamed"):
-        pytest.skip("streamed.cu does not invert")
+    if solve_algorithm in ("lone", "resident", "streamed"):
+        pytest.skip("lone.cu and streamed.cu do not invert")
 
     @search
     def _(draw):

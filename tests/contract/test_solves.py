@@ -28,8 +28,8 @@ def factor_of(a):
 
 
 def skip_inverses_in(way):
-    if way in ("resident", "streamed"):
-        pytest.skip("streamed.cu does not invert")
+    if way in ("lone", "resident", "streamed"):
+        pytest.skip("lone.cu and streamed.cu do not invert")
 
 
 @pytest.mark.parametrize("name", ["solve_triangular", "trsm"])

@@ -3,9 +3,18 @@ import math
 import pytest
 from support.plans import forget_plans
 
-from trilith._ops.trsm import plan
+from trilith._jit.kernel import PORTABLE_CLUSTER
+from trilith._ops.trsm import lone, plan
 
-SIZES = {"in_block": (37, 19), "bands": (53, 41), "resident": (164, 27), "streamed": (165, 7), "narrow": (100, 70), "wide": (150, 140)}
+SIZES = {
+    "in_block": (37, 19),
+    "bands": (53, 41),
+    "lone": (293, 1),
+    "resident": (164, 27),
+    "streamed": (165, 7),
+    "narrow": (100, 70),
+    "wide": (150, 140),
+}
 
 
 @pytest.fixture
@@ -19,6 +28,8 @@ def use_algorithm(monkeypatch):
             return name
 
         monkeypatch.setattr(plan, "choose_algorithm", choose)
+        # The emulated Hopper has too few SMs to get clusters otherwise.
+        monkeypatch.setattr(lone, "largest_cluster", lambda device: PORTABLE_CLUSTER if device.has_wgmma else 1)
         forget_plans()
 
     yield use

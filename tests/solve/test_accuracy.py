@@ -56,7 +56,8 @@ def test_a_gaussian_process_is_solved_nearly_as_exactly_as_by_plain_substitution
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", HARD)
 @pytest.mark.parametrize(
-    ("algorithm", "n"), [("in_block", 100), ("resident", 300), ("streamed", 700), ("narrow", 700), ("wide", 700)]
+    ("algorithm", "n"),
+    [("in_block", 100), ("bands", 100), ("resident", 300), ("streamed", 700), ("narrow", 700), ("wide", 700)],
 )
 def test_larger_hard_systems_and_their_inverses(use_algorithm, kind, algorithm, n):
     """A right-hand side in the matrix's range cancels most, as a Gaussian process's does."""
@@ -70,6 +71,15 @@ def test_larger_hard_systems_and_their_inverses(use_algorithm, kind, algorithm, 
         assert_solves(name, factor, given)
         if algorithm not in ("narrow", "wide"):  # no lone vector goes to a tile graph
             assert_solves_one_by_one(name, factor, given[..., :16])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", HARD)
+@pytest.mark.parametrize("n", [100, 700, 1100])
+def test_larger_hard_systems_with_a_lone_vector(kind, n):
+    factor, b = hard_factors(kind, n, torch.device("cuda")), torch.randn(8, n, 16, device="cuda")
+    for name, given in itertools.product(SOLVES, (b, factor @ b)):
+        assert_solves_one_by_one(name, factor, given)
 
 
 @pytest.mark.parametrize(("factor_scale", "b_scale"), [(1e25, 1e35), (1e-25, 1e-33), (1e-35, 1e-30), (1, 1e-34)])

@@ -1,5 +1,7 @@
 """Each kernel at its edges, through the public functions."""
 
+import itertools
+
 import pytest
 import torch
 from support.systems import SOLVES, assert_as_accurate_as_pytorch, assert_solves, factors, with_nan_above
@@ -12,6 +14,7 @@ EDGES = {
         *((3, 64, 33), (1, 112, 130)),
     ],
     "bands": [(3, 1, 1), (2, 16, 32), (3, 20, 36), (2, 33, 31), (2, 64, 64), (1, 100, 132), (1, 34, 290)],
+    "lone": [(5, 25, 1), (3, 32, 1), (2, 33, 1), (2, 256, 1), (2, 257, 1), (1, 1060, 1)],
     "resident": [(9, 33, 2), (5, 64, 8), (3, 68, 16), (2, 129, 17), (2, 292, 1)],
     "streamed": [(2, 33, 1), (1, 128, 16), (3, 129, 1), (1, 390, 5)],
     "narrow": [(2, 40, 1), (1, 128, 64), (1, 129, 65)],
@@ -77,18 +80,38 @@ def test_no_layout_changes_a_bit(device, size):
     assert room.isnan().sum() == room.numel() - b.numel()
 
 
+@pytest.mark.parametrize("name", SOLVES)
+def test_bands_in_whole_words_either_way_round_give_the_same_bits(device, dtype, use_algorithm, name):
+    use_algorithm("bands")
+    factor, b = factors(2, n=36).to(device, dtype), torch.randn(2, 36, 44).to(device, dtype)
+    expected = assert_solves(name, factor, b)
+
+    def layouts(matrix):
+        unaligned = matrix.new_empty(matrix.numel() + 1)[1:].view(matrix.shape).copy_(matrix)
+        return matrix.contiguous(), matrix.mT.contiguous().mT, unaligned
+
+    for given, sides, out in itertools.product(layouts(with_nan_above(factor)), layouts(b), layouts(b.clone())):
+        if name == "cholesky":
+            trilith.cholesky_solve(sides, given, out=out.fill_(torch.nan))
+        else:
+            upper = name == "upper"
+            trilith.solve_triangular(given.mT if upper else given, sides, upper=upper, out=out.fill_(torch.nan))
+        assert torch.equal(out, expected)
+
+
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 def test_inf_and_nan_stay_in_their_member_and_vector(device, size, fault):
     n, vectors = size
     factor, b = factors(3, n=n).to(device, torch.float32), torch.randn(3, n, vectors, device=device)
     clean = trilith.solve_triangular(factor, b, upper=False)
-    factor[0, 20, 3] = b[2, 5, 1] = fault
+    vector = min(1, vectors - 1)
+    factor[0, 20, 3] = b[2, 5, vector] = fault
     x = trilith.solve_triangular(factor, b, upper=False)
     spoilt = torch.zeros_like(b, dtype=torch.bool)
-    spoilt[0, 20:] = spoilt[2, 5:, 1] = True
+    spoilt[0, 20:] = spoilt[2, 5:, vector] = True
     assert torch.equal(~x.isfinite(), spoilt)
     assert torch.equal(x[1], clean[1])
-    assert torch.equal(x[2, :, ::2], clean[2, :, ::2])
+    assert torch.equal(x[2][~spoilt[2]], clean[2][~spoilt[2]])
 
 
 def test_a_zero_on_the_diagonal_shows(device, size):
@@ -100,8 +123,8 @@ def test_a_zero_on_the_diagonal_shows(device, size):
     assert not x[30:].isfinite().any()
 
 
-def test_the_nan_that_looks_like_an_empty_handoff_hangs_nothing(device, dtype, use_algorithm):
-    use_algorithm("streamed")
-    n, vectors = 165, 3
+@pytest.mark.parametrize(("algorithm", "n", "vectors"), [("streamed", 165, 3), ("lone", 1060, 1)])
+def test_the_nan_that_looks_like_an_empty_handoff_hangs_nothing(device, dtype, use_algorithm, algorithm, n, vectors):
+    use_algorithm(algorithm)
     b = torch.full((n, vectors), -1, dtype=torch.int32 if dtype == torch.float32 else torch.int64).view(dtype)
     assert trilith.solve_triangular(factors(n=n).to(device, dtype), b.to(device), upper=False).isnan().all()

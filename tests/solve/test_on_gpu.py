@@ -9,6 +9,7 @@ from support.systems import SOLVES, assert_as_accurate_as_pytorch, assert_solves
 
 import trilith
 from trilith._bench.cholesky import damped_gram
+from trilith._ops.trsm.plan import ALGORITHMS
 
 pytestmark = pytest.mark.gpu
 
@@ -16,6 +17,7 @@ RAGGED_SIZES = """
 import sys, torch, trilith
 from trilith._ops.trsm import plan
 SIZES = {"in_block": [(67, 3, 1), (5, 7, 130), (3, 37, 19)], "streamed": [(2, 100, 1), (2, 165, 6)],
+         "bands": [(3, 37, 19), (2, 52, 132)], "lone": [(3, 100, 1), (2, 293, 1), (1, 1060, 1)],
          "resident": [(900, 36, 7), (900, 67, 13), (2, 300, 3)],
          "narrow": [(2, 131, 70)], "wide": [(2, 261, 130)] * trilith.device_info().has_wgmma}
 for algorithm in sys.argv[1:]:
@@ -25,7 +27,7 @@ for algorithm in sys.argv[1:]:
             factor = (torch.eye(n, dtype=dtype) + 0.001).repeat(batch, 1, 1)
             factor[0, 1] *= 1e-9
             trilith.cholesky_solve(torch.ones(batch, n, vectors, dtype=dtype).cuda(), factor.cuda())
-            if algorithm not in ("resident", "streamed"):
+            if algorithm not in ("lone", "resident", "streamed"):
                 trilith.cholesky_inverse(factor.cuda())
                 trilith.triangular_inverse(factor.cuda(), upper=True)
 """
@@ -72,7 +74,10 @@ def test_a_shared_factor_is_not_copied_for_each_member():
 @pytest.mark.parametrize("device", ["gpu", "gpu-as-sm86"], indirect=True)
 @pytest.mark.parametrize(
     ("algorithm", "batch", "n", "vectors"),
-    [("wide", 60, 1024, 512), ("narrow", 300, 400, 400), ("resident", 900, 300, 16), ("streamed", 200, 1000, 3)],
+    [
+        *(("wide", 60, 1024, 512), ("narrow", 300, 400, 400), ("resident", 900, 300, 16), ("streamed", 200, 1000, 3)),
+        *(("bands", 2000, 100, 100), ("lone", 900, 500, 1), ("lone", 100, 1500, 1)),
+    ],
 )
 def test_the_same_bits_while_memory_is_busy(device, dtype, use_algorithm, algorithm, batch, n, vectors):
     use_algorithm(algorithm)
@@ -100,8 +105,8 @@ def test_threads_and_streams_at_once():
 
 @pytest.mark.parametrize("tool", ["memcheck", "initcheck"])
 def test_compute_sanitizer_finds_nothing_at_ragged_sizes(tool):
-    assert_sanitizer_finds_nothing(tool, "-c", RAGGED_SIZES, "in_block", "resident", "streamed", "narrow", "wide")
+    assert_sanitizer_finds_nothing(tool, "-c", RAGGED_SIZES, *ALGORITHMS)
 
 
-def test_racecheck_finds_nothing_in_the_kernel_that_it_can_follow():
-    assert_sanitizer_finds_nothing("racecheck", "-c", RAGGED_SIZES, "in_block")
+def test_racecheck_finds_nothing_in_the_kernels_that_it_can_follow():
+    assert_sanitizer_finds_nothing("racecheck", "-c", RAGGED_SIZES, "in_block", "bands")

@@ -41,7 +41,9 @@ def test_plans_fit_the_device_and_the_promised_workspace_and_compile(architectur
 @pytest.mark.parametrize(
     ("batch", "n", "vectors", "algorithm"),
     [
-        *((4096, 32, 1, "in_block"), (1000, 48, 128, "in_block"), (1, 16384, 1, "streamed"), (1, 600, 32, "streamed")),
+        *((4096, 20, 1, "in_block"), (4096, 8, 100, "in_block"), (4096, 32, 8, "in_block")),
+        *((1000, 48, 128, "bands"), (300, 120, 120, "bands"), (4096, 32, 1, "lone"), (1, 16384, 1, "lone")),
+        (1, 600, 32, "streamed"),
         *((1000, 70, 8, "resident"), (1000, 300, 32, "resident"), (100, 2000, 16, "streamed")),
         *((1000, 300, 192, "narrow"), (1, 4096, 4096, "wide"), (60, 1024, 1024, "wide")),
     ],
@@ -131,7 +133,10 @@ FAULTS = {
     "no wait for a handoff": ("streamed", "while (!seen.is_full()) seen = handoff.poll();", ""),
     "no wait for a square": ("resident", "cp_async_wait_group<1>()", "cp_async_wait_group<2>()"),
     "no wait for the strip above": ("streamed", "else above.finished.wait(0);", ""),
-    "a static schedule": ("streamed", "has_parts ? atomicAdd(work_index, 1) : own", "blockIdx.x"),
+    "a static schedule": ("streamed", "each < strips ? atomicAdd(solve.work_index, 1) : blockIdx.x", "blockIdx.x"),
+    "no wait for a lone vector's handoff": ("lone", "keep_those_full(), end == first)", "keep_those_full(), false)"),
+    "no wait for another thread block": ("lone", "wait(entries[strip", "if (strip >= top()) wait(entries[strip"),
+    "a static schedule of clusters": ("lone", "atomicAdd(solve.work_index, 1)", "blockIdx.x / size"),
     "units left out": ("wide", "return row_units[block * kBlock + row];", "return 1;"),
 }
 
@@ -140,7 +145,7 @@ FAULTS = {
 def test_a_planted_fault_is_caught(emulator, use_algorithm, name):
     algorithm, right, wrong = FAULTS[name]
     use_algorithm(algorithm)
-    n, vectors = 150, 7
+    n, vectors = (1060, 1) if algorithm == "lone" else (150, 7)
     factor, b = factors(n=n).float(), torch.randn(n, vectors)
 
     def solve_often():

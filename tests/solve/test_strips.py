@@ -1,4 +1,4 @@
-"""streamed.cu with each size of group, at sizes for which the planner would not choose them all."""
+"""lone.cu, and streamed.cu with each size of group, at sizes for which the planner would not choose them all."""
 
 import pytest
 import torch
@@ -6,18 +6,24 @@ from support.plans import forget_plans
 from support.systems import SOLVES, assert_solves, factors, with_nan_above
 
 import trilith
-from trilith._ops.trsm import plan
+from trilith._ops.trsm import lone, plan
 from trilith._ops.trsm.strips import StripSchedule
+from trilith._rounding import divide_up
 
 pytestmark = pytest.mark.parametrize(("group", "vectors"), [(1, 1), (4, 6), (8, 7), (16, 19)])
 
 
 @pytest.fixture
 def use_schedule(monkeypatch, use_algorithm, group):
-    use_algorithm("streamed")
+    use_algorithm("lone" if group == 1 else "streamed")
 
     def use(warps, share, stages=2):
         monkeypatch.setattr(plan, "choose_strips", lambda *_: StripSchedule(group, warps, share, stages))
+
+        def choose_lone(_, device):
+            return lone.LoneSchedule(warps, min(divide_up(share, warps), lone.largest_cluster(device)), stages)
+
+        monkeypatch.setattr(lone, "choose_lone", choose_lone)
         forget_plans()
 
     return use
@@ -27,7 +33,7 @@ def test_the_division_of_strips_changes_no_bit(device, dtype, use_schedule, vect
     factor, b = factors(2, n=165).to(device, dtype), torch.randn(2, 165, vectors).to(device, dtype)
     use_schedule(warps=1, share=6)
     expected = assert_solves("cholesky", factor, b)
-    for warps, share, stages in [(3, 6, 2), (2, 6, 3), (4, 4, 2), (1, 1, 4)]:
+    for warps, share, stages in [(3, 6, 2), (2, 6, 3), (4, 4, 2), (2, 4, 2), (1, 1, 4)]:
         use_schedule(warps, share, stages)
         assert torch.equal(trilith.cholesky_solve(b, factor), expected)
 

@@ -117,8 +117,10 @@ CHOLESKY = (
 SOLVES = (
     *(_solve(*size, dtype) for dtype in (float32, float64) for size in ((67, 27, 3), (2, 403, 1), (2, 403, 333))),
     *(_solve(*size, dtype) for dtype in (float32, float64) for size in ((2, 403, 3), (900, 100, 7), (900, 67, 15))),
+    *(_solve(*size, dtype) for dtype in (float32, float64) for size in ((1, 1101, 1), (140, 60, 52))),
     _solve(24, 501, 515, float32),
     _solve(24, 501, 515, float64),
+    Case("cholesky_inverse, small", linalg.cholesky_inverse, torch.cholesky_inverse, [_factor(5, 61, float32)]),
     Case("cholesky_inverse", linalg.cholesky_inverse, torch.cholesky_inverse, [_factor(2, 403, float32)]),
     Case(
         "solve_triangular, with rows in mixed units",

@@ -39,13 +39,6 @@ struct View {
   Range columns_in(int row) const { return {max(row + lowest, 0), row < rows ? min(row + highest + 1, columns) : 0}; }
   Real diagonal_or_one(int row) const { return columns_in(row).has(row) ? *address(row, row) : 1; }
 
-  // A bit for each of the 32 rows from `top` on: whether any of so many entries from that column on counts.
-  template <int kCount> unsigned rows_with(int top, int column) const {
-    const auto bits_below = [&](int row) { return unsigned((1ull << min(max(row - top, 0), kWarp)) - 1); };
-    const View across = transposed();
-    return bits_below(across.columns_in(column + kCount - 1).end) & ~bits_below(across.columns_in(column).first);
-  }
-
   // kSide neighbouring lanes go over the square at the corner, at neighbouring addresses.
   // They call `visit(row, column, address, whether it counts)`.
   template <int kSide, class Visit> void for_each(Visit visit) const {

@@ -5,7 +5,7 @@
 #include "_kernels/view.cuh"
 
 constexpr bool kInverts = INVERTS;
-constexpr int kQuad = 4, kQuads = kBlock / kQuad, kStepsAhead = AHEAD;
+constexpr int kQuad = 4, kQuads = kBlock / kQuad, kStepsAhead = 2;
 
 using Quad = Vector<kQuad>;
 using Patch = Run<Quad, kQuad>;
@@ -189,7 +189,6 @@ template <bool kIsBackward, bool kLinesAreRows> struct Step {
       UNROLLED for (int done = 0; done < kQuad; ++done) {
         const int k = first + place(done);
         x.at[k] = reciprocals.at[k].times(x.at[k] - sums.at[k]);
-        if (is_term(k)) slab.at(k, lane()) = x.at[k];
         UNROLLED for (int later = done + 1; later < kQuad; ++later) add(triangle, first + place(later), k);
       }
       UNROLLED for (int later = turn + 1; later < kQuads; ++later) {
@@ -197,6 +196,8 @@ template <bool kIsBackward, bool kLinesAreRows> struct Step {
         for_each_in_square<kQuad>([&](int k, int i) { add(factors, place(later) * kQuad + i, first + place(k)); });
       }
     }
+    UNROLLED for (int k = 0; k < kBlock; ++k)  // only now, since no load can pass a store
+      if (is_term(k)) slab.at(k, lane()) = x.at[k];
   }
 };
 
@@ -207,7 +208,7 @@ class Band {
 
   explicit Band(const BandSolve& solve)
       : n(solve.l.rows), side(divide_up(n, kBlock)), solve(solve), warps(blockDim.x / kWarp),
-        warp((warp_in_block() + (ROTATE ? blockIdx.x + blockIdx.x / 128 : 0)) % warps), matrix(blockIdx.x / unsigned(solve.parts)),
+        warp(warp_in_block()), matrix(blockIdx.x / unsigned(solve.parts)),
         first_vector((Index(blockIdx.x % unsigned(solve.parts)) * warps + warp) * kWarp),
         vectors(min(solve.x.rows - first_vector, Index(kWarp))) {}
 

@@ -1,4 +1,4 @@
-"""Which kernel runs a call's sweeps: the one with the least estimate. A pure function of sizes and the device."""
+"""Which kernel runs a call's sweeps: mostly the one with the least estimate. A pure function of sizes and the device."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,14 +14,15 @@ from trilith._jit.program import Program
 from trilith._kernels import tile_graph
 from trilith._kernels.launches import BLOCK, WARP, check_supported, is_split, kernel_of, share_of, triangular
 from trilith._kernels.tile_graph import COUNTER_WORDS, NARROW, WIDE, SharedBudget, TileSchedule, slab_bytes
-from trilith._ops.trsm.bands import band_launch, band_microseconds
+from trilith._ops.trsm.bands import bands_microseconds, bands_program
+from trilith._ops.trsm.lone import lone_program
 from trilith._ops.trsm.strips import WARPS_PER_SM, choose_strips, strips_of
 from trilith._ops.trsm.sweeps import Sweep
 from trilith._rounding import divide_up
 
 _LAUNCH_MICROSECONDS = 4
 _START_MICROSECONDS = 4  # for a sweep's first loads and last stores
-_MAX_ORDER_ALWAYS_IN_BLOCK = 32
+_MAX_TINY_ORDER, _MAX_ORDER_OF_NARROW_SQUARES, _MAX_SMALL_ORDER = 8, 24, 32
 
 
 class Costs(NamedTuple):
@@ -88,17 +89,18 @@ def _in_block_launch(sweeps: Sequence[Sweep], device: DeviceInfo) -> tuple[Launc
 
 def _width_of(sweep: Sweep) -> int:
     """A lone vector's time goes into copying squares, padding included, so it takes narrow ones where they pad less."""
-    if sweep.vectors == 1 and BLOCK < sweep.n <= BLOCK + 8:
+    if sweep.vectors == 1 and BLOCK < sweep.n <= _MAX_ORDER_OF_NARROW_SQUARES:
         return 8
-    return 4 if sweep.n <= 4 else 8 if sweep.n <= 8 else BLOCK
+    return 4 if sweep.n <= 4 else 8 if sweep.n <= _MAX_TINY_ORDER else BLOCK
 
 
 def _bands_microseconds(sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
-    return band_microseconds(sweeps, device) + _LAUNCH_MICROSECONDS
+    return bands_microseconds(sweeps, device) + _LAUNCH_MICROSECONDS
 
 
-def _bands_program(sweeps: Sequence[Sweep], device: DeviceInfo) -> Program:
-    return Program(band_launch(sweeps, device))
+def _lone_microseconds(sweeps: Sequence[Sweep], _: DeviceInfo) -> float:
+    """It has no rival, and so needs no estimate."""
+    return 0 if sweeps[0].vectors == 1 and not sweeps[0].starts_from_identity else math.inf
 
 
 class StreamedSolve(NamedTuple):
@@ -111,36 +113,18 @@ class StreamedSolve(NamedTuple):
     handoffs: Annotated[Pointer | int, "Handoff*"] = 0  # for each strip of each group of vectors
 
 
-class LoneSolve(NamedTuple):
-    """The argument of lone.cu."""
-
-    first: Sweep
-    last: Sweep
-    sweeps: int  # 2, or 1 if those are the same
-    share: int
-    stages: int
-    cluster: int
-    work_index: Annotated[Pointer | int, "int*"] = 0
-    handoffs: Annotated[Pointer | int, "Handoff*"] = 0
-
-
-_SPIN, _LATE = 0, 0
-
-
-_CROWD = 0
-
 def _streamed_microseconds(is_resident: bool, sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
     """One more launch clears the workspace."""
     sweep = sweeps[0]
     if sweep.starts_from_identity:
         return math.inf
     schedule = choose_strips(is_resident, sweep, device)
-    launches = len(sweeps) + 1 if schedule.parts(sweep) > 1 else 1 if schedule.vectors == 1 else len(sweeps)
+    launches = len(sweeps) + (schedule.parts(sweep) > 1)
     return len(sweeps) * schedule.microseconds(sweep, device) + launches * _LAUNCH_MICROSECONDS
 
 
 def _streamed_program(is_resident: bool, sweeps: Sequence[Sweep], device: DeviceInfo) -> Program:
-    """One launch for each sweep, or for both if a thread block has a lone vector to itself."""
+    """One launch for each sweep."""
     first, dtype = sweeps[0], sweeps[0].dtype
     schedule = choose_strips(is_resident, first, device)
     groups, parts = schedule.groups(first), schedule.parts(first)
@@ -150,25 +134,16 @@ def _streamed_program(is_resident: bool, sweeps: Sequence[Sweep], device: Device
         "SQUARE_BYTES": schedule.square_bytes(dtype),
         "ENTRIES_BYTES": schedule.entries_bytes(dtype),
     }
-    is_lone, sizes = schedule.vectors == 1, (schedule.share, schedule.stages)
-    if is_lone:
-        defines |= {"WARP_BYTES": schedule.warp_bytes(dtype), "SPIN": _SPIN, "LATE": _LATE, "CLUSTERS": int(device.has_wgmma)}
-        sizes += (schedule.cluster,)
-        kernel = kernel_of("_ops/trsm/lone.cu", "solve_lone", LoneSolve, dtype, device, **defines)
-    else:
-        kernel = kernel_of("_ops/trsm/streamed.cu", "solve_streamed", StreamedSolve, dtype, device, **defines)
-    launch = Launch(kernel, groups * parts * schedule.cluster, schedule.warps * WARP, max(_CROWD, schedule.shared_bytes(dtype)), cluster=schedule.cluster)
-    if parts == 1 and is_lone:
-        return Program(launch.given(LoneSolve(first, sweeps[-1], len(sweeps), *sizes)))
+    kernel = kernel_of("_ops/trsm/streamed.cu", "solve_streamed", StreamedSolve, dtype, device, **defines)
+    launch = Launch(kernel, groups * parts, schedule.warps * WARP, schedule.shared_bytes(dtype))
     if parts == 1:
-        return Program(*(launch.given(StreamedSolve(sweep, *sizes)) for sweep in sweeps))
+        return Program(*(launch.given(StreamedSolve(sweep, schedule.share, schedule.stages)) for sweep in sweeps))
 
     kernels, zeroed = [], Workspace(is_zeroed=True)
     for sweep in sweeps:
         work_index = zeroed.take(torch.int32, COUNTER_WORDS)
         handoffs = zeroed.take(dtype, groups * strips_of(first) * schedule.vectors * WARP)
-        rest = *sizes, work_index, handoffs
-        kernels.append(launch.given(LoneSolve(sweep, sweep, 1, *rest) if is_lone else StreamedSolve(sweep, *rest)))
+        kernels.append(launch.given(StreamedSolve(sweep, schedule.share, schedule.stages, work_index, handoffs)))
     return Program(*kernels, workspaces=[zeroed])
 
 
@@ -258,7 +233,8 @@ class Algorithm(NamedTuple):
 
 ALGORITHMS = {
     "in_block": Algorithm(_in_block_microseconds, _in_block_program),
-    "bands": Algorithm(_bands_microseconds, _bands_program),
+    "bands": Algorithm(_bands_microseconds, bands_program),
+    "lone": Algorithm(_lone_microseconds, lone_program),
     "resident": Algorithm(partial(_streamed_microseconds, True), partial(_streamed_program, True)),
     "streamed": Algorithm(partial(_streamed_microseconds, False), partial(_streamed_program, False)),
     "narrow": Algorithm(partial(_graph_microseconds, NARROW), partial(_graph_program, NARROW)),
@@ -273,7 +249,15 @@ def plan_sweeps(sweeps: Sequence[Sweep], device: DeviceInfo) -> Program:
 
 
 def choose_algorithm(sweeps: Sequence[Sweep], device: DeviceInfo) -> str:
-    """The smallest systems are bound by the host, and take the kernel that needs only one launch."""
-    if sweeps[0].n <= _MAX_ORDER_ALWAYS_IN_BLOCK:
-        return "in_block"
-    return min(ALGORITHMS, key=lambda name: ALGORITHMS[name].microseconds(sweeps, device))
+    """The smallest systems are bound by the host, and take a kernel that needs only one launch.
+
+    Vectors that fill most of a warp go to bands.cu rather than to in_block.cu, so that a growing order compiles only one.
+    """
+    n, vectors = sweeps[0].n, sweeps[0].vectors
+    if vectors == 1:
+        return "in_block" if n <= _MAX_ORDER_OF_NARROW_SQUARES else "lone"
+    on_chip = "bands" if n > _MAX_TINY_ORDER and vectors > WARP // 2 else "in_block"
+    if n <= _MAX_SMALL_ORDER:
+        return on_chip
+    candidates = on_chip, "resident", "streamed", "narrow", "wide"
+    return min(candidates, key=lambda name: ALGORITHMS[name].microseconds(sweeps, device))

@@ -100,7 +100,7 @@ class Factor : FactorLines {
   using FactorLines::FactorLines;
 
   void start_copying(Square& square, int strip, int column) const {
-    const View from = lines.from((is_by_rows ? strip : column) * kWarp, (is_by_rows ? column : strip) * kWarp);
+    const View from = FactorLines::square(strip, column);
     if (has_lines_of_words()) start_copying<kWordEntries>(square, from);
     else start_copying<1>(square, from);
   }
@@ -123,23 +123,26 @@ class Factor : FactorLines {
         if (wanted >> down & 1) cp_async(top + Square::start_of(down), reinterpret_cast<const Vector<kCount>*>(source));
     };
     if (min(from.rows, from.columns) >= kWarp && from.lowest < 2 - kWarp && kWarp - 2 < from.highest) copy(~0u);
-    else copy(from.rows_with<kCount>(line, first));
+    else copy(rows_with<kCount>(from, line, first));
   }
 };
 
 struct StreamedSolve { FIELDS_OF(StreamedSolve, sweep, share, stages, work_index, handoffs); };
 
-// A share, with its strips' entries in shared memory.
-struct HeldShare : Share {
+// A thread block's strips of one group of vectors. Its warps take them in turn.
+struct Share {
+  int first, end;
   Entries* entries;
 
+  int first_of_warp() const { return first + warp_in_block(); }
+  static int after(int strip) { return strip + blockDim.x / kWarp; }
   Entries& entries_of(int strip) const { return entries[strip - first]; }
 };
 
 // The squares of a warp's strips, each from the left to the diagonal. A strip's entries of b come with its first.
 class SquareStream {
  public:
-  SquareStream(const Factor& factor, const View& b, const HeldShare& share, Square* ring, int stages)
+  SquareStream(const Factor& factor, const View& b, const Share& share, Square* ring, int stages)
       : factor(factor), b(b), share(share), ring(ring), stages(stages), strip(share.first_of_warp()) {}
 
   // It takes the place of the one before.
@@ -155,7 +158,7 @@ class SquareStream {
  private:
   const Factor& factor;
   const View& b;
-  const HeldShare& share;
+  const Share& share;
   Square* const ring;
   const int stages;
   int strip, column = 0, stage = 0, under_way = 0;
@@ -225,7 +228,7 @@ void substitute(Patches patches, const Reciprocals& reciprocals, const Tile& res
 }
 
 // `pivot` is that of the row in this lane's quad that has its team's number.
-inline void solve_strip(const Factor& factor, SquareStream& squares, const HeldShare& share, const Handoff* handoffs,
+inline void solve_strip(const Factor& factor, SquareStream& squares, const Share& share, const Handoff* handoffs,
                         int strip, int n, Real pivot) {
   Entries& entries = share.entries_of(strip);
   Reciprocals reciprocals;
@@ -275,16 +278,15 @@ solve_streamed(const __grid_constant__ StreamedSolve solve) {
     if (lane() == 0) entries[strip].finished.init(1);
   pdl_launch_dependents();
   pdl_wait();
-  if (threadIdx.x == 0) shared_work = next_work(each < strips, solve.work_index, blockIdx.x);
+  if (threadIdx.x == 0) shared_work = each < strips ? atomicAdd(solve.work_index, 1) : blockIdx.x;
   __syncthreads();
 
-  const unsigned work = uniform(shared_work);
-  const int first_strip = work / all_groups * each;
-  const HeldShare share = {{int(work % all_groups), first_strip, min(first_strip + each, strips)}, entries};
-  const int matrix = share.group / groups, first_vector = share.group % groups * kVectors;
+  const unsigned work = uniform(shared_work), group = work % all_groups;
+  const int matrix = group / groups, first_vector = group % groups * kVectors, first_strip = work / all_groups * each;
+  const Share share = {first_strip, min(first_strip + each, strips), entries};
   const View l = sweep.l.view(matrix), b = sweep.b.view(matrix, first_vector), x = sweep.x.view(matrix, first_vector);
   const Factor factor(l);
-  Handoff* const handoffs = solve.handoffs + Index(share.group) * strips;
+  Handoff* const handoffs = solve.handoffs + Index(group) * strips;
   SquareStream squares(factor, b, share, rings + warp_in_block() * stages, stages);
 
   const auto pivot_in = [&](int strip) { return l.diagonal_or_one(strip * kWarp + own_quad() * kQuad + own_team()); };

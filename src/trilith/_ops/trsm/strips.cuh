@@ -1,21 +1,9 @@
-// What streamed.cu and lone.cu have in common: who takes which strips of 32 rows, and how their solutions pass on.
+// What streamed.cu and lone.cu have in common: how strips of 32 rows are read, and how their solutions pass on.
 #include "_kernels/view.cuh"
 
 struct Sweep { FIELDS_OF(Sweep, l, b, x, mirror, mirrors_x, batch); };
 
 constexpr int kVectors = VECTORS;
-
-// Where a matrix has several parts, they come from an atomic index, top first. So a thread block only ever waits for
-// those that are running.
-inline int next_work(bool has_parts, int* work_index, int own) { return has_parts ? atomicAdd(work_index, 1) : own; }
-
-// A thread block's strips of one group of vectors. Its warps take them in turn.
-struct Share {
-  int group, first, end;
-
-  int first_of_warp() const { return first + warp_in_block(); }
-  static int after(int strip) { return strip + blockDim.x / kWarp; }
-};
 
 // How a strip's solved entries pass to other thread blocks, a row in each lane. They are their own flag, which saves
 // a trip to memory. Zeros mean that it is empty, so it holds the entries' bits inverted.
@@ -60,6 +48,13 @@ inline void await_oldest_of(int stages) {
   __syncwarp();
 }
 
+// A bit for each of the 32 rows from `top` on: whether any of so many entries from that column on counts.
+template <int kCount> unsigned rows_with(const View& view, int top, int column) {
+  const auto bits_below = [&](int row) { return unsigned((1ull << min(max(row - top, 0), kWarp)) - 1); };
+  const View across = view.transposed();
+  return bits_below(across.columns_in(column + kCount - 1).end) & ~bits_below(across.columns_in(column).first);
+}
+
 // A factor as it lies in memory, so that whole words can be copied. A line is a row or a column, and may run backwards.
 struct FactorLines {
   const bool is_by_rows;
@@ -68,6 +63,10 @@ struct FactorLines {
 
   explicit FactorLines(const View& l)
       : is_by_rows(l.is_row_major()), lines(is_by_rows ? l : l.transposed()), is_reversed(lines.column_stride < 0) {}
+
+  View square(int strip, int column) const {
+    return lines.from((is_by_rows ? strip : column) * kWarp, (is_by_rows ? column : strip) * kWarp);
+  }
 
   bool has_lines_of_words() const {
     const Index offsets = Index(lines.data + is_reversed) | (lines.row_stride | lines.columns) * sizeof(Real);

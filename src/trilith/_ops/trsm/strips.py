@@ -9,17 +9,17 @@ import torch
 from trilith._jit.arguments import ALIGNMENT
 from trilith._jit.device import DeviceInfo
 from trilith._kernels.launches import WARP, share_of, triangular
-from trilith._ops.trsm.sweeps import Sweep
+from trilith._ops.trsm.sweeps import BYTES_PER_MICROSECOND, Sweep
 from trilith._rounding import divide_up
 
 WARPS_PER_SM = {torch.float32: 16, torch.float64: 8}
 """As many as its registers hold."""
 
+LEAST_STAGES, MOST_STAGES = 2, 4
+
 _QUAD = 4
-_LONE_WARP_ROWS = 8
-_GROUP_SIZES = 1, 4, 8, 16
+_GROUP_SIZES = 4, 8, 16
 _RESIDENT_WARPS, _SPREAD_WARPS = (1, 2, 4, 8), 4
-_LEAST_STAGES, _MOST_STAGES = 2, 4
 
 
 class StripCosts(NamedTuple):
@@ -32,17 +32,14 @@ class StripCosts(NamedTuple):
 
 
 _COSTS = {  # by the vectors in a group
-    (torch.float32, 1): StripCosts(0.77, 0.53, 0.07, 0.14),
     (torch.float32, 4): StripCosts(0.94, 0.78, 0.08, 0.23),
     (torch.float32, 8): StripCosts(1.3, 0.67, 0.12, 0.19),
     (torch.float32, 16): StripCosts(2.3, 0.81, 0.16, 0.27),
-    (torch.float64, 1): StripCosts(1.2, 0.7, 0.11, 0.1),
     (torch.float64, 4): StripCosts(1.25, 0.84, 0.12, 0.32),
     (torch.float64, 8): StripCosts(1.7, 0.97, 0.15, 0.06),
     (torch.float64, 16): StripCosts(2.45, 1.0, 0.29, 0.27),
 }
 _START_MICROSECONDS, _HANDOFF_MICROSECONDS = 0.9, 2.9  # of a thread block, and more if it shares its matrix
-_BYTES_PER_MICROSECOND = 23_000  # from memory, for each SM
 # Strips that are read at different times both fetch the bursts of memory that they share, unless L2 still has them.
 _BURST_BYTES, _REFETCHED_PER_TURN, _MOST_TURNS = 64, 0.05, 8
 
@@ -54,32 +51,27 @@ class StripSchedule(NamedTuple):
     warps: int  # of a thread block
     share: int  # its strips. With all of them it needs no workspace
     stages: int  # squares in each warp's pipeline
-    cluster: int = 1  # thread blocks that pass a lone vector's entries through their shared memory
 
     def groups(self, sweep: Sweep) -> int:
         """Of the whole batch."""
         return sweep.batch * divide_up(sweep.vectors, self.vectors)
 
     def parts(self, sweep: Sweep) -> int:
-        """The clusters for each group."""
-        return divide_up(strips_of(sweep), self.cluster * self.share)
+        """The thread blocks for each group."""
+        return divide_up(strips_of(sweep), self.share)
 
-    def square_bytes(self, dtype: torch.dtype) -> int:
-        """For one stage. A word of padding follows each line in lone.cu, and each quad of lines in streamed.cu."""
-        return WARP * WARP * dtype.itemsize + (WARP if self.vectors == 1 else WARP // _QUAD) * ALIGNMENT
+    @staticmethod
+    def square_bytes(dtype: torch.dtype) -> int:
+        """For one stage. A word of padding follows each quad of lines."""
+        return WARP * WARP * dtype.itemsize + WARP // _QUAD * ALIGNMENT
 
     def entries_bytes(self, dtype: torch.dtype) -> int:
-        """For one strip: its entries of each vector, which are padded if there are several, and an mbarrier."""
-        return self.vectors * (WARP if self.vectors == 1 else WARP + _QUAD) * dtype.itemsize + ALIGNMENT
-
-    def warp_bytes(self, dtype: torch.dtype) -> int:
-        """What a warp of lone.cu keeps beside its squares."""
-        return _LONE_WARP_ROWS * WARP * dtype.itemsize if self.vectors == 1 else 0
+        """For one strip: its padded entries of each vector, and an mbarrier."""
+        return self.vectors * (WARP + _QUAD) * dtype.itemsize + ALIGNMENT
 
     def shared_bytes(self, dtype: torch.dtype) -> int:
         """For a thread block."""
-        each_warp = self.stages * self.square_bytes(dtype) + self.warp_bytes(dtype)
-        return 2 * ALIGNMENT + self.warps * each_warp + self.cluster * self.share * self.entries_bytes(dtype)
+        return ALIGNMENT + self.warps * self.stages * self.square_bytes(dtype) + self.share * self.entries_bytes(dtype)
 
     def blocks_per_sm(self, dtype: torch.dtype, device: DeviceInfo) -> int:
         """0 if not even one fits."""
@@ -88,7 +80,7 @@ class StripSchedule(NamedTuple):
 
     def load(self, sweep: Sweep, device: DeviceInfo) -> int:
         """The thread blocks that the busiest SM gets."""
-        return divide_up(self.groups(sweep) * self.parts(sweep) * self.cluster, device.sm_count)
+        return divide_up(self.groups(sweep) * self.parts(sweep), device.sm_count)
 
     def microseconds(self, sweep: Sweep, device: DeviceInfo) -> float:
         """Waits, arithmetic and memory overlap only in part, and times fit best as the root of their squares' sum."""
@@ -103,7 +95,7 @@ class StripSchedule(NamedTuple):
         waves = max(1, load / together) if parts > 1 else divide_up(load, together)
         waits = max(strips * costs.step, waves * life)
         arithmetic = load * (squares * costs.square + strips / parts * costs.strip)
-        memory = self._traffic(sweep) / device.sm_count / _BYTES_PER_MICROSECOND
+        memory = self._traffic(sweep) / device.sm_count / BYTES_PER_MICROSECOND
         return math.hypot(waits, arithmetic, memory)
 
     def _traffic(self, sweep: Sweep) -> float:
@@ -129,16 +121,16 @@ def _resident(sweep: Sweep) -> Iterator[StripSchedule]:
     strips = strips_of(sweep)
     for vectors in _group_sizes(sweep):
         for warps in _RESIDENT_WARPS:
-            yield StripSchedule(vectors, min(warps, strips), strips, _LEAST_STAGES)
+            yield StripSchedule(vectors, min(warps, strips), strips, LEAST_STAGES)
 
 
 def _spread(sweep: Sweep, device: DeviceInfo) -> Iterator[StripSchedule]:
     """Pipelines are as deep as they can be without keeping a thread block off its SM."""
     warps = min(_SPREAD_WARPS, strips_of(sweep))
     for vectors in _group_sizes(sweep):
-        schedule = StripSchedule(vectors, warps, warps, _LEAST_STAGES)
+        schedule = StripSchedule(vectors, warps, warps, LEAST_STAGES)
         wanted = min(schedule.load(sweep, device), schedule.blocks_per_sm(sweep.dtype, device))
-        deeper = (schedule._replace(stages=stages) for stages in range(_MOST_STAGES, _LEAST_STAGES, -1))
+        deeper = (schedule._replace(stages=stages) for stages in range(MOST_STAGES, LEAST_STAGES, -1))
         yield next((each for each in deeper if each.blocks_per_sm(sweep.dtype, device) >= wanted), schedule)
 
 

@@ -6,6 +6,9 @@ import torch
 
 from trilith._kernels.views import LOWER, NOTHING, STRICTLY_LOWER, STRICTLY_UPPER, UPPER, Views
 
+BYTES_PER_MICROSECOND = 23_000
+"""From memory, for each SM."""
+
 
 class Triangle(NamedTuple):
     """Which system a triangle stands for: itself, or as a Cholesky factor the product with its transpose."""
