@@ -1,7 +1,8 @@
-// Many vectors against a factor that fits in shared memory. A thread block takes a matrix, and a warp 32 of its vectors.
+// Many vectors against a factor that fits in shared memory. A thread block takes a matrix, and a warp a band of 32 of
+// its vectors.
 //
 // It solves with a lower triangle L, with its transpose, or with one after the other. L is loaded once, as it lies in
-// memory. Each step solves 16 entries of every vector, while those of later steps arrive and those of earlier ones leave.
+// memory. Each step solves 16 entries of every vector, while later ones arrive and earlier ones leave.
 #include "_kernels/view.cuh"
 
 constexpr bool kInverts = INVERTS;
@@ -102,7 +103,7 @@ struct Slab {
     });
   }
 
-  // Only the entries in the view's band.
+  // An inverse stores only from the view's `lowest` on.
   void store(const View& to, Words words) {
     if (words == kNowhere)
       return for_each_entry(to, [](Real entry, Real* address, bool counts) {
@@ -112,7 +113,7 @@ struct Slab {
       if (kInverts && entry - vector < to.lowest) return;
       Cell cell;
       UNROLLED for (int i = 0; i < kWordEntries; ++i) cell.at[i] = *word_at(entry, vector, i);
-      if (kInverts && entry - vector == to.lowest)  // a band's edge is the diagonal of a symmetric result
+      if (kInverts && entry - vector == to.lowest)  // that is the diagonal of a symmetric result
         for_each_in_square<kWordEntries>([&](int i, int v) { cell.at[i].at[v] = cell.at[max(i, v)].at[min(i, v)]; });
       if (words == kInRows) cell = turned<kWordEntries>(cell);
       UNROLLED for (int i = 0; i < kWordEntries; ++i, address += stride)
@@ -131,8 +132,8 @@ struct Slab {
     Real* address = view.address(vector, entry);
 #pragma unroll 4
     for (int turn = 0; turn < kBlock; ++turn, entry += down, vector += across) {
-      const bool is_in_band = !kInverts || entry - vector >= view.lowest;
-      visit(at(entry, vector), address, vector < view.rows && entry < view.columns && is_in_band);
+      const bool is_wanted = !kInverts || entry - vector >= view.lowest;
+      visit(at(entry, vector), address, vector < view.rows && entry < view.columns && is_wanted);
       address += down * view.column_stride + across * view.row_stride;
     }
   }
@@ -153,9 +154,9 @@ struct Slab {
 
 using Reciprocals = Run<Reciprocal, kBlock>;
 
-// A warp's arithmetic in one step. Each square's terms are summed apart, which halves the error on Gaussian-process
-// matrices. The zeros that an inverse's vector starts with are no terms: Inf or NaN in L must not reach it through them.
-// `one` is where the first vector's end, from the square's first column on.
+// A warp's arithmetic. Each square's terms are summed apart, which halves the error on Gaussian-process matrices.
+// The zeros that an inverse's vector starts with are no terms: Inf or NaN in L must not reach it through them.
+// `one` is the place of the 1 in the band's first vector, counted from the square's first column.
 template <bool kIsBackward, bool kLinesAreRows> struct Step {
   static constexpr int place(int turn) { return kIsBackward ? kQuad - 1 - turn : turn; }
   static bool is_after(int entry, int other) { return kIsBackward ? entry < other : entry > other; }
@@ -189,6 +190,7 @@ template <bool kIsBackward, bool kLinesAreRows> struct Step {
       UNROLLED for (int done = 0; done < kQuad; ++done) {
         const int k = first + place(done);
         x.at[k] = reciprocals.at[k].times(x.at[k] - sums.at[k]);
+        if (kInverts && is_term(k)) slab.at(k, lane()) = x.at[k];
         UNROLLED for (int later = done + 1; later < kQuad; ++later) add(triangle, first + place(later), k);
       }
       UNROLLED for (int later = turn + 1; later < kQuads; ++later) {
@@ -196,8 +198,8 @@ template <bool kIsBackward, bool kLinesAreRows> struct Step {
         for_each_in_square<kQuad>([&](int k, int i) { add(factors, place(later) * kQuad + i, first + place(k)); });
       }
     }
-    UNROLLED for (int k = 0; k < kBlock; ++k)  // only now, since no load can pass a store
-      if (is_term(k)) slab.at(k, lane()) = x.at[k];
+    if (!kInverts)  // no load can pass a store, so they come last, except where that would spill registers
+      UNROLLED for (int k = 0; k < kBlock; ++k) slab.at(k, lane()) = x.at[k];
   }
 };
 
@@ -262,14 +264,17 @@ class Band {
   const Words l_words = words_of(solve.l), b_words = words_of(solve.b), x_words = words_of(solve.x);
 
   bool is_symmetric() const { return kInverts && solve.sweeps == 2; }
-  bool is_by_rows() const { return l_words == kNowhere ? solve.l.column_stride < solve.l.row_stride : l_words == kInRows; }
+  bool is_by_rows() const {
+    return l_words == kNowhere ? solve.l.column_stride < solve.l.row_stride : l_words == kInRows;
+  }
 
   Square& square(int row, int column) const { return row_of(&shared_memory<Square>(), row)[column]; }
   Reciprocals* reciprocals() const { return reinterpret_cast<Reciprocals*>(&square(side, 0)); }
   Slab& slab(int step) const { return reinterpret_cast<Slab*>(reciprocals() + side)[warp * side + step]; }
 
   View whole(const Views& views, int rows) const {
-    return {views.data + matrix * views.batch_stride, views.row_stride, views.column_stride, rows, n, -kWarp, kWarp, true};
+    Real* const corner = views.data + matrix * views.batch_stride;
+    return {corner, views.row_stride, views.column_stride, rows, n, -kWarp, kWarp, true};
   }
   View factor() const { return whole(solve.l, n); }
   View view_of(const Views& views, int step) const {
@@ -282,7 +287,7 @@ class Band {
     using Step = Step<kIsBackward, kLinesAreRows>;
     constexpr int kOnward = kIsBackward ? -1 : 1;
     const bool is_identity = kInverts && is_first, is_turned = !kInverts && is_first && b_words == kInRows;
-    const int one = is_identity ? first_vector : side * kBlock;
+    const int one = is_identity ? first_vector : side * kBlock;  // otherwise an inverse goes backward, with all terms
     const int start = kIsBackward ? min((one + kWarp) / kBlock, side) - 1 : is_identity ? one / kBlock : 0;
     Slab& own = slab(step);
 
@@ -303,7 +308,8 @@ class Band {
       own.set_own_patch(own_entries(), rest);
       __syncwarp();
     }
-    if (!Step::is_after(start, step)) Step::substitute(square(step, step), reciprocals()[step], own, one - step * kBlock);
+    if (!Step::is_after(start, step))
+      Step::substitute(square(step, step), reciprocals()[step], own, one - step * kBlock);
     __syncwarp();
   }
 };

@@ -26,10 +26,10 @@ class BandCosts(NamedTuple):
     product: float  # for each square beside the diagonal, in each sweep
     step: float
     copy: float  # for each square that it loads
+    crowd: float  # the number of warps that would take all of an SM's time
 
 
-_COSTS = {torch.float32: BandCosts(1.7, 0.16, 0.78, 0.17), torch.float64: BandCosts(2.2, 0.32, 1.1, 0.23)}
-_WARPS_AT_FULL_SPEED = 4.3  # on one SM
+_COSTS = {torch.float32: BandCosts(3, 0.19, 0.66, 0.15, 4.5), torch.float64: BandCosts(4, 0.4, 0.88, 0.15, 6.3)}
 
 
 class BandSolve(NamedTuple):
@@ -81,11 +81,10 @@ def bands_microseconds(sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
         return math.inf
     parts = divide_up(bands, warps)
     load = divide_up(sweep.batch * parts, device.sm_count)
-    waves = (divide_up(load, together) + max(1, load / together)) / 2
     chain = len(sweeps) * (costs.product * triangular(side - 1) + costs.step * side)
-    waits = waves * (costs.start + chain + costs.copy * triangular(side) / warps)
+    waits = divide_up(load, together) * (costs.start + chain + costs.copy * triangular(side) / warps)
     whole_bands = (bands + 1) / 2 if sweep.starts_from_identity else bands
-    arithmetic = load * whole_bands / parts * chain / _WARPS_AT_FULL_SPEED
+    arithmetic = load * whole_bands / parts * chain / costs.crowd
     lines = sweep.batch * ((sweep.n + BLOCK) / 2 + (2 - sweep.starts_from_identity) * sweep.vectors)
     memory = lines * sweep.n * sweep.dtype.itemsize / device.sm_count / BYTES_PER_MICROSECOND
     return math.hypot(waits, arithmetic, memory)

@@ -87,17 +87,18 @@ class SquareStream {
     }
   }
 
+  // Each lane copies so many entries at a time, if any of them counts.
   template <int kCount> void start_copying() const {
     const unsigned column = next < 0 ? strip : next;
     const Real* source = own_start + column * step;
     Real* const to = &ring[stage].at(own_line, own_place);
-    const auto copy = [&](unsigned wanted) {
+    const auto copy = [&](Range lines) {
       UNROLLED for (int down = 0; down < kWarp; down += kCount, source += kCount * factor.lines.row_stride)
-        cp_async_or_zero(to + down * Square::kPitch, reinterpret_cast<const Vector<kCount>*>(source),
-                         wanted >> down & 1);
+        cp_async_or_zero(to + down * Square::kPitch, reinterpret_cast<const Vector<kCount>*>(source), lines.has(down));
     };
-    if (next >= 0 && is_whole) copy(~0u);
-    else copy(rows_with<kCount>(factor.square(strip, column), own_line, own_place));
+    if (next >= 0 && is_whole) return copy({0, kWarp});
+    const View across = factor.square(strip, column).transposed();
+    copy({across.columns_in(own_place).first - own_line, across.columns_in(own_place + kCount - 1).end - own_line});
   }
 };
 
@@ -148,20 +149,23 @@ inline Real dot(const Row& row, const Row& shared) {
 }
 
 // Every lane solves every row. A row's own lane sums all but its near terms, and sends what is left of it to the others
-// while they are still solving the rows of those terms.
-template <bool kRaises>
-void substitute(const Row& row, const WarpStorage& storage, Real rest, Real raise, Row& solved) {
+// while they are still solving the rows of those terms. Only the general form raises pivots, and stops after `rows`.
+template <bool kIsGeneral>
+void substitute(const Row& row, const WarpStorage& storage, Real rest, Real raise, int rows, Row& solved) {
   Row x, left;
   Real sum = 0;
   UNROLLED for (int i = 0; i <= kNear; ++i) left.at[i] = from_lane(i, rest);
   UNROLLED for (int i = 0; i < kWarp; ++i) {
+    if (kIsGeneral && i % 4 == 0 && i >= rows) break;
     const Vector<kNear + 1> near = storage.band[i];
-    UNROLLED for (int k = max(i - kNear, 0); k < i; ++k) left.at[i] = fma(-near.at[k - i + kNear], x.at[k], left.at[i]);
-    x.at[i] = Reciprocal{kRaises ? from_lane(i, raise) : 1, near.at[kNear]}.times(left.at[i]);
+    UNROLLED for (int k = max(i - kNear, 0); k < i; ++k)
+      left.at[i] = fma(-near.at[k - i + kNear], x.at[k], left.at[i]);
+    x.at[i] = Reciprocal{kIsGeneral ? from_lane(i, raise) : 1, near.at[kNear]}.times(left.at[i]);
+    if (kIsGeneral) solved.at[i] = x.at[i];
     sum = fma(row.at[i], x.at[i], sum);
     if (i + kNear + 1 < kWarp) left.at[i + kNear + 1] = from_lane(i + kNear + 1, rest - sum);
   }
-  solved = x;
+  if (!kIsGeneral) solved = x;
   __syncwarp();
 }
 
@@ -276,7 +280,8 @@ solve_lone(const __grid_constant__ LoneSolve solve) {
 
     const Row diagonal = squares.own_row();
     const Reciprocal reciprocal = Reciprocal::of(l.columns_in(own).has(own) ? squares.own_entry(lane()) : 1);
-    const bool raises = any_lane(reciprocal.raise != 1);
+    const int rows = n - strip * kWarp;
+    const bool is_general = any_lane(reciprocal.raise != 1) || rows <= kWarp / 2;
     Vector<kNear + 1> near;
     UNROLLED for (int k = 0; k < kNear; ++k) near.at[k] = squares.own_entry(max(lane() - kNear + k, 0));
     near.at[kNear] = reciprocal.of_raised, storage.band[lane()] = near;
@@ -294,8 +299,8 @@ solve_lone(const __grid_constant__ LoneSolve solve) {
     }
 
     Row& solved = cluster.solved(strip);
-    if (raises) substitute<true>(diagonal, storage, rest - last_sum, reciprocal.raise, solved);
-    else substitute<false>(diagonal, storage, rest - last_sum, 1, solved);
+    if (is_general) substitute<true>(diagonal, storage, rest - last_sum, reciprocal.raise, rows, solved);
+    else substitute<false>(diagonal, storage, rest - last_sum, 1, rows, solved);
     const Real entry = solved.at[lane()];
     cluster.publish(strip);
     if (cluster.end < strips) handoffs[strip].store({entry});

@@ -1,4 +1,4 @@
-"""Which kernel runs a call's sweeps: mostly the one with the least estimate. A pure function of sizes and the device."""
+"""Which kernel runs a call's sweeps, by regime or by estimate. A pure function of sizes and the device."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,6 +23,7 @@ from trilith._rounding import divide_up
 _LAUNCH_MICROSECONDS = 4
 _START_MICROSECONDS = 4  # for a sweep's first loads and last stores
 _MAX_TINY_ORDER, _MAX_ORDER_OF_NARROW_SQUARES, _MAX_SMALL_ORDER = 8, 24, 32
+_LEAST_FILL = 0.6  # of the lanes of bands.cu, below which in_block.cu is as quick
 
 
 class Costs(NamedTuple):
@@ -251,12 +252,13 @@ def plan_sweeps(sweeps: Sequence[Sweep], device: DeviceInfo) -> Program:
 def choose_algorithm(sweeps: Sequence[Sweep], device: DeviceInfo) -> str:
     """The smallest systems are bound by the host, and take a kernel that needs only one launch.
 
-    Vectors that fill most of a warp go to bands.cu rather than to in_block.cu, so that a growing order compiles only one.
+    Past the tiniest, a number of vectors gets only one of bands.cu and in_block.cu, since each is a compilation.
     """
     n, vectors = sweeps[0].n, sweeps[0].vectors
     if vectors == 1:
         return "in_block" if n <= _MAX_ORDER_OF_NARROW_SQUARES else "lone"
-    on_chip = "bands" if n > _MAX_TINY_ORDER and vectors > WARP // 2 else "in_block"
+    fills_warps = vectors > _LEAST_FILL * divide_up(vectors, WARP) * WARP
+    on_chip = "bands" if n > _MAX_TINY_ORDER and fills_warps else "in_block"
     if n <= _MAX_SMALL_ORDER:
         return on_chip
     candidates = on_chip, "resident", "streamed", "narrow", "wide"

@@ -2,7 +2,7 @@
 //
 // A warp takes a strip of 32 rows at a time. Its squares stream in ahead of the entries that they are to be multiplied
 // by, which come from the strips above. A thread block keeps those of its own strips in shared memory. If it does not
-// take all of a matrix's, it gets the entries above them from the workspace.
+// take all of a matrix's, it gets its share from an atomic index, top first, and the entries above from the workspace.
 #include "_ops/trsm/strips.cuh"
 
 // A lane has a quad of rows, and a warp is four teams of eight lanes that each have all 32. The teams divide the
@@ -95,6 +95,8 @@ template <bool kIsByRows, bool kIsReversed> struct Patches {
   }
 };
 
+inline unsigned bits_below(int place) { return (1ull << min(max(place, 0), kWarp)) - 1; }
+
 class Factor : FactorLines {
  public:
   using FactorLines::FactorLines;
@@ -116,6 +118,9 @@ class Factor : FactorLines {
   template <int kCount> void start_copying(Square& square, const View& from) const {
     constexpr int kLanesInLine = kWarp / kCount;
     const int line = lane() / kLanesInLine, first = lane() % kLanesInLine * kCount, last = first + kCount - 1;
+    const View across = from.transposed();
+    const int begin = across.columns_in(first).first, end = across.columns_in(last).end;
+    const unsigned counted = bits_below(end - line) & ~bits_below(begin - line);
     const Real* source = from.address(line, is_reversed ? last : first);
     Real* const top = reinterpret_cast<Real*>(&square) + line * kWarp + (is_reversed ? last ^ (kQuad - 1) : first);
     const auto copy = [&](unsigned wanted) {
@@ -123,7 +128,7 @@ class Factor : FactorLines {
         if (wanted >> down & 1) cp_async(top + Square::start_of(down), reinterpret_cast<const Vector<kCount>*>(source));
     };
     if (min(from.rows, from.columns) >= kWarp && from.lowest < 2 - kWarp && kWarp - 2 < from.highest) copy(~0u);
-    else copy(rows_with<kCount>(from, line, first));
+    else copy(counted);
   }
 };
 

@@ -48,13 +48,6 @@ inline void await_oldest_of(int stages) {
   __syncwarp();
 }
 
-// A bit for each of the 32 rows from `top` on: whether any of so many entries from that column on counts.
-template <int kCount> unsigned rows_with(const View& view, int top, int column) {
-  const auto bits_below = [&](int row) { return unsigned((1ull << min(max(row - top, 0), kWarp)) - 1); };
-  const View across = view.transposed();
-  return bits_below(across.columns_in(column + kCount - 1).end) & ~bits_below(across.columns_in(column).first);
-}
-
 // A factor as it lies in memory, so that whole words can be copied. A line is a row or a column, and may run backwards.
 struct FactorLines {
   const bool is_by_rows;
