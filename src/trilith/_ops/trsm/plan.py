@@ -1,4 +1,4 @@
-"""Which kernel runs a call's sweeps: the one with the least estimate. A pure function of sizes and the device."""
+"""Which kernel runs a call's sweeps, by regime or by estimate. A pure function of sizes and the device."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,13 +14,16 @@ from trilith._jit.program import Program
 from trilith._kernels import tile_graph
 from trilith._kernels.launches import BLOCK, WARP, check_supported, is_split, kernel_of, share_of, triangular
 from trilith._kernels.tile_graph import COUNTER_WORDS, NARROW, WIDE, SharedBudget, TileSchedule, slab_bytes
+from trilith._ops.trsm.bands import bands_microseconds, bands_program
+from trilith._ops.trsm.lone import lone_program
 from trilith._ops.trsm.strips import WARPS_PER_SM, choose_strips, strips_of
 from trilith._ops.trsm.sweeps import Sweep
 from trilith._rounding import divide_up
 
 _LAUNCH_MICROSECONDS = 4
 _START_MICROSECONDS = 4  # for a sweep's first loads and last stores
-_MAX_ORDER_ALWAYS_IN_BLOCK = 32
+_MAX_TINY_ORDER, _MAX_ORDER_OF_NARROW_SQUARES, _MAX_SMALL_ORDER = 8, 24, 32
+_LEAST_FILL = 0.6  # of the lanes of bands.cu, below which in_block.cu is as quick
 
 
 class Costs(NamedTuple):
@@ -87,9 +90,18 @@ def _in_block_launch(sweeps: Sequence[Sweep], device: DeviceInfo) -> tuple[Launc
 
 def _width_of(sweep: Sweep) -> int:
     """A lone vector's time goes into copying squares, padding included, so it takes narrow ones where they pad less."""
-    if sweep.vectors == 1 and BLOCK < sweep.n <= BLOCK + 8:
+    if sweep.vectors == 1 and BLOCK < sweep.n <= _MAX_ORDER_OF_NARROW_SQUARES:
         return 8
-    return 4 if sweep.n <= 4 else 8 if sweep.n <= 8 else BLOCK
+    return 4 if sweep.n <= 4 else 8 if sweep.n <= _MAX_TINY_ORDER else BLOCK
+
+
+def _bands_microseconds(sweeps: Sequence[Sweep], device: DeviceInfo) -> float:
+    return bands_microseconds(sweeps, device) + _LAUNCH_MICROSECONDS
+
+
+def _lone_microseconds(sweeps: Sequence[Sweep], _: DeviceInfo) -> float:
+    """It has no rival, and so needs no estimate."""
+    return 0 if sweeps[0].vectors == 1 and not sweeps[0].starts_from_identity else math.inf
 
 
 class StreamedSolve(NamedTuple):
@@ -222,6 +234,8 @@ class Algorithm(NamedTuple):
 
 ALGORITHMS = {
     "in_block": Algorithm(_in_block_microseconds, _in_block_program),
+    "bands": Algorithm(_bands_microseconds, bands_program),
+    "lone": Algorithm(_lone_microseconds, lone_program),
     "resident": Algorithm(partial(_streamed_microseconds, True), partial(_streamed_program, True)),
     "streamed": Algorithm(partial(_streamed_microseconds, False), partial(_streamed_program, False)),
     "narrow": Algorithm(partial(_graph_microseconds, NARROW), partial(_graph_program, NARROW)),
@@ -236,7 +250,16 @@ def plan_sweeps(sweeps: Sequence[Sweep], device: DeviceInfo) -> Program:
 
 
 def choose_algorithm(sweeps: Sequence[Sweep], device: DeviceInfo) -> str:
-    """The smallest systems are bound by the host, and take the kernel that needs only one launch."""
-    if sweeps[0].n <= _MAX_ORDER_ALWAYS_IN_BLOCK:
-        return "in_block"
-    return min(ALGORITHMS, key=lambda name: ALGORITHMS[name].microseconds(sweeps, device))
+    """The smallest systems are bound by the host, and take a kernel that needs only one launch.
+
+    Past the tiniest, a number of vectors gets only one of bands.cu and in_block.cu, since each is a compilation.
+    """
+    n, vectors = sweeps[0].n, sweeps[0].vectors
+    if vectors == 1:
+        return "in_block" if n <= _MAX_ORDER_OF_NARROW_SQUARES else "lone"
+    fills_warps = vectors > _LEAST_FILL * divide_up(vectors, WARP) * WARP
+    on_chip = "bands" if n > _MAX_TINY_ORDER and fills_warps else "in_block"
+    if n <= _MAX_SMALL_ORDER:
+        return on_chip
+    candidates = on_chip, "resident", "streamed", "narrow", "wide"
+    return min(candidates, key=lambda name: ALGORITHMS[name].microseconds(sweeps, device))

@@ -3,17 +3,11 @@
 // A warp takes a strip of 32 rows at a time. Its squares stream in ahead of the entries that they are to be multiplied
 // by, which come from the strips above. A thread block keeps those of its own strips in shared memory. If it does not
 // take all of a matrix's, it gets its share from an atomic index, top first, and the entries above from the workspace.
-#include "_kernels/view.cuh"
-
-struct Sweep { FIELDS_OF(Sweep, l, b, x, mirror, mirrors_x, batch); };
-
-constexpr int kVectors = VECTORS;
+#include "_ops/trsm/strips.cuh"
 
 // A lane has a quad of rows, and a warp is four teams of eight lanes that each have all 32. The teams divide the
-// vectors among them, or else the terms of a lone one.
-constexpr int kQuad = 4, kQuads = kWarp / kQuad, kTeams = 4;
-constexpr bool kIsLone = kVectors == 1;
-constexpr int kOwnVectors = kIsLone ? 1 : kVectors / kTeams;
+// vectors among them.
+constexpr int kQuad = 4, kQuads = kWarp / kQuad, kTeams = 4, kOwnVectors = kVectors / kTeams;
 
 // Their bits alternate, since a 16-byte load from shared memory takes half the time if lanes 1 or 2 apart share it.
 inline int own_team() { return (lane() & 1) | (lane() >> 1 & 2); }
@@ -35,7 +29,7 @@ struct Entries {
   Mbarrier finished;
 
   Real& at(int vector, int index) { return reinterpret_cast<Real*>(vectors[vector])[index]; }
-  Quad& own(int v, int quad) { return vectors[kIsLone ? 0 : v * kTeams + own_team()][quad]; }
+  Quad& own(int v, int quad) { return vectors[v * kTeams + own_team()][quad]; }
 
   Tile get(int quad) {
     Tile tile;
@@ -46,10 +40,10 @@ struct Entries {
   // Calls `visit(entry, its address among the view's vectors)`. Neighbouring lanes get neighbouring addresses.
   template <class Visit> void for_each_of(const View& view, Visit visit) {
     constexpr int kAcross = kWarp / kVectors, kDown = sizeof vectors[0] / sizeof(Real);
-    const bool is_along = kIsLone || view.is_row_major();
+    const bool is_along = view.is_row_major();
     const int vector = is_along ? 0 : lane() % kVectors, index = is_along ? lane() : lane() / kVectors;
     if (vector >= view.rows || index >= view.columns) return;
-    const int turns = kIsLone ? 1 : min(is_along ? view.rows : divide_up(view.columns - index, kAcross), kVectors);
+    const int turns = min(is_along ? view.rows : divide_up(view.columns - index, kAcross), kVectors);
     Real *entry = &at(vector, index), *address = view.address(vector, index);
 #pragma unroll 4
     for (int turn = 0; turn < turns; ++turn) {
@@ -57,51 +51,24 @@ struct Entries {
       entry += is_along ? kDown : kAcross, address += is_along ? view.row_stride : kAcross * view.column_stride;
     }
   }
-};
-static_assert(sizeof(Entries) == ENTRIES_BYTES);
 
-// How solved entries pass to other thread blocks. They are their own flag, which saves a trip to memory.
-// Zeros mean that it is empty, so it holds the entries' bits inverted.
-struct Handoff {
-  using Bits = BitsOf<sizeof(Real)>::Type;
-
-  struct Polled {
-    Bits bits[kVectors];
-  };
-
-  Bits bits[kVectors][kWarp];
-
-  // One NaN would look empty, and becomes another.
-  void store(Entries& entries) {
-    Polled full;
-    UNROLLED for (int v = 0; v < kVectors; ++v) full.bits[v] = ~reinterpret_cast<Bits&>(entries.at(v, lane()));
-    UNROLLED for (int v = 0; v < kVectors; ++v) store_relaxed(&bits[v][lane()], max(full.bits[v], Bits(1)));
-  }
-
-  Polled poll() const {
-    Polled seen;
-    UNROLLED for (int v = 0; v < kVectors; ++v) seen.bits[v] = load_relaxed(&bits[v][lane()]);
-    return seen;
+  void send(Handoff& handoff) {
+    Vector<kVectors> row;
+    UNROLLED for (int v = 0; v < kVectors; ++v) row.at[v] = at(v, lane());
+    handoff.store(row);
   }
 
   // Waits until it is full. The first poll can be taken early, so that other work hides its latency.
-  void receive(Entries& entries, Polled seen) const {
-    while (!is_full(seen)) seen = poll();
+  void receive(const Handoff& handoff, Handoff::Polled seen) {
+    while (!seen.is_full()) seen = handoff.poll();
     __syncwarp();
-    UNROLLED for (int v = 0; v < kVectors; ++v) reinterpret_cast<Bits&>(entries.at(v, lane())) = ~seen.bits[v];
+    UNROLLED for (int v = 0; v < kVectors; ++v) at(v, lane()) = seen.entry(v);
     __syncwarp();
-  }
-
- private:
-  static bool is_full(const Polled& seen) {
-    bool has_all = true;
-    UNROLLED for (Bits word : seen.bits) has_all &= word != 0;
-    return __all_sync(kAllLanes, has_all);
   }
 };
+static_assert(sizeof(Entries) == ENTRIES_BYTES);
 
-// 32x32 entries of the factor, as they lie in memory so that whole words can be copied: a line is a row or a column,
-// and where it runs backwards, so does each of its quads.
+// 32x32 entries of the factor. Where a line runs backwards, so does each of its quads.
 struct Square {
   struct {
     Quad lines[kQuad][kQuads];
@@ -130,13 +97,12 @@ template <bool kIsByRows, bool kIsReversed> struct Patches {
 
 inline unsigned bits_below(int place) { return (1ull << min(max(place, 0), kWarp)) - 1; }
 
-class Factor {
+class Factor : FactorLines {
  public:
-  explicit Factor(const View& l)
-      : is_by_rows(l.is_row_major()), lines(is_by_rows ? l : l.transposed()), is_reversed(lines.column_stride < 0) {}
+  using FactorLines::FactorLines;
 
   void start_copying(Square& square, int strip, int column) const {
-    const View from = lines.from((is_by_rows ? strip : column) * kWarp, (is_by_rows ? column : strip) * kWarp);
+    const View from = FactorLines::square(strip, column);
     if (has_lines_of_words()) start_copying<kWordEntries>(square, from);
     else start_copying<1>(square, from);
   }
@@ -148,15 +114,6 @@ class Factor {
   }
 
  private:
-  const bool is_by_rows;
-  const View lines;
-  const bool is_reversed;
-
-  bool has_lines_of_words() const {
-    const Index offsets = Index(lines.data + is_reversed) | (lines.row_stride | lines.columns) * sizeof(Real);
-    return lines.column_stride == (is_reversed ? -1 : 1) && offsets % sizeof(Word) == 0;
-  }
-
   // Each lane copies so many entries at a time, if any of them counts.
   template <int kCount> void start_copying(Square& square, const View& from) const {
     constexpr int kLanesInLine = kWarp / kCount;
@@ -198,10 +155,7 @@ class SquareStream {
     __syncwarp();
 #pragma unroll 1
     for (; under_way < stages; ++under_way) start_copying();
-    if (stages == 2) cp_async_wait_group<1>();
-    else if (stages == 3) cp_async_wait_group<2>();
-    else cp_async_wait_group<3>();
-    __syncwarp();
+    await_oldest_of(stages);
     --under_way;
     return ring[stage];
   }
@@ -234,13 +188,8 @@ inline void add_product(Tile& sums, const Patch& patch, const Tile& solved) {
 }
 
 template <class Patches> Tile product(Patches patches, Entries& solved) {
-  constexpr int kSteps = kIsLone ? kQuads / kTeams : kQuads;
-  const int first = kIsLone ? own_team() * kSteps : 0;
   Tile sums = {};
-  UNROLLED for (int step = 0; step < kSteps; ++step) add_product(sums, patches[first + step], solved.get(first + step));
-  if (kIsLone)
-    UNROLLED for (int other = 1; other < kTeams; other *= 2)
-      UNROLLED for (Real& sum : sums.at[0].at) sum += from_lane(lane_of(own_team() ^ other, own_quad()), sum);
+  UNROLLED for (int quad = 0; quad < kQuads; ++quad) add_product(sums, patches[quad], solved.get(quad));
   return sums;
 }
 
@@ -312,7 +261,7 @@ inline void solve_strip(const Factor& factor, SquareStream& squares, const Share
       });
     }
     Entries& above = is_far ? entries : share.entries_of(column);  // a strip's own are free until its diagonal
-    if (is_far) handoffs[column].receive(above, early);
+    if (is_far) above.receive(handoffs[column], early);
     else above.finished.wait(0);
     Tile sums;
     factor.with_patches(square, [&](auto patches) { sums = product(patches, above); });
@@ -354,7 +303,7 @@ solve_streamed(const __grid_constant__ StreamedSolve solve) {
     solve_strip(factor, squares, share, handoffs, strip, n, pivot);
     Entries& solved = share.entries_of(strip);
     if (lane() == 0) solved.finished.arrive();
-    if (share.end < strips) handoffs[strip].store(solved);
+    if (share.end < strips) solved.send(handoffs[strip]);
     solved.for_each_of(x.from(0, strip * kWarp), [](Real entry, Real* to) { *to = entry; });
   }
 }
