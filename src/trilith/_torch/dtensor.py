@@ -37,6 +37,18 @@ def run_on_shards(operator: Callable[..., Any], arguments: Sequence[Any], alloca
     return joined(parts, wholes) if isinstance(parts, Tensor) else tuple(map(joined, parts, wholes))
 
 
+def cutting_axis(x: DTensor) -> int | None:
+    """For one matrix that is cut by one axis of its mesh, and replicated along any others: that axis."""
+    axes = [axis for axis, placement in enumerate(x.placements) if not placement.is_replicate()]
+    is_cut = x.ndim == 2 and len(axes) == 1 and type(x.placements[axes[0]]) is Shard
+    return axes[0] if is_cut and x.device_mesh.get_coordinate() is not None else None
+
+
+def as_dtensor(x: Tensor, mesh: DeviceMesh) -> DTensor:
+    """A plain tensor counts as replicated."""
+    return x if isinstance(x, DTensor) else DTensor.from_local(x, mesh)
+
+
 def _batch_placement(sharded: Sequence[DTensor], batch: torch.Size, mesh_axis: int) -> Placement:
     """That of the first tensor which this axis of the mesh cuts along the batch."""
     for x in sharded:
@@ -55,7 +67,7 @@ def _own_axis(x: Tensor, batch: torch.Size, axis: int) -> int | None:
 
 
 def _part_of(x: Tensor, batch: torch.Size, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
-    """What this rank's results depend on. A plain tensor counts as replicated."""
+    """What this rank's results depend on."""
     needed: list[Placement] = []
     of_gradient: list[Placement] = []
     for placement in placements:
@@ -63,8 +75,7 @@ def _part_of(x: Tensor, batch: torch.Size, mesh: DeviceMesh, placements: Sequenc
         needed.append(Replicate() if own is None else Shard(own))
         is_shared_by_the_ranks = own is None and isinstance(placement, Shard)
         of_gradient.append(Partial() if is_shared_by_the_ranks else needed[-1])
-    whole = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh)
-    return whole.redistribute(placements=needed).to_local(grad_placements=of_gradient)
+    return as_dtensor(x, mesh).redistribute(placements=needed).to_local(grad_placements=of_gradient)
 
 
 def _outline_of(x: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class Operator:
 
     def dispatch(self, *arguments: Any) -> Any:
         """Run the operator where autograd, transforms, modes and tensor subclasses can see it."""
-        if _has_dtensor(arguments):
+        if has_dtensor(arguments):
             if not self._is_batched:
                 raise UnsupportedArgumentError("an argument is a DTensor, but this function needs its to_local()")
             from trilith._torch.dtensor import run_on_shards
@@ -125,7 +125,7 @@ class Operator:
 
 def on_own_shards(function: Callable[..., Any], *matrices: Tensor) -> Any:
     """Call a function of batches of matrices. Given DTensors, each rank calls it on its own, as for an operator."""
-    if is_compiling() or not _has_dtensor(matrices):
+    if is_compiling() or not has_dtensor(matrices):
         return function(*matrices)
     from trilith._torch.dtensor import run_on_shards
 
@@ -144,7 +144,7 @@ def _aligned(in_dims: Sequence[int | None], arguments: Sequence[Any]) -> list[An
     return [aligned(x, dim) if isinstance(x, Tensor) else x for x, dim in pairs]
 
 
-def _has_dtensor(arguments: Sequence[Any]) -> bool:
+def has_dtensor(arguments: Sequence[Any]) -> bool:
     """Without importing DTensor, which is slow: a program that has one has imported it already."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return dtensor is not None and any(isinstance(argument, dtensor) for argument in arguments)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trilith._distributed.entry import cut_matrix
 from trilith._ops.potrf.build import build, restage
 from trilith._ops.potrf.reference import reference
 from trilith._tensor.checks import Array, Precision, as_square, check_flag, check_precision
@@ -14,7 +15,7 @@ from trilith._torch.call_cache import cached, writes
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._failures import NOT_POSITIVE_DEFINITE
 from trilith.linalg._formulas import constant_factors, product, transposed_if, triangle_of_product
-from trilith.linalg._outputs import named_outputs
+from trilith.linalg._outputs import checked_outputs, delivered, named_outputs
 from trilith.linalg._solves import SOLVE_TRIANGULAR
 
 
@@ -68,9 +69,13 @@ def cholesky_ex(
         precision: As for `cholesky`.
         out: A pair `(L, info)` to write to. `L` may be `A` itself.
     """
+    cut = cut_matrix("cholesky_ex", A, A=A, upper=upper, check_errors=check_errors, precision=precision, out=out)
     check_flag("check_errors", check_errors)
     a = _checked(A, upper, precision)
-    results = CHOLESKY.into(named_outputs(out, CholeskyResult._fields), a, upper, precision)
+    if cut:
+        results = delivered(checked_outputs(out, _results(a), A=a), *cut.cholesky(upper, precision))
+    else:
+        results = CHOLESKY.into(named_outputs(out, CholeskyResult._fields), a, upper, precision)
     if check_errors:
         NOT_POSITIVE_DEFINITE.raise_first(results[1], "cholesky")
     return CholeskyResult(*results)
@@ -90,7 +95,13 @@ def _checked(A: Array, upper: bool, precision: Precision) -> Tensor:
 
 @cached
 def _factored(A: Array, upper: bool, precision: Precision, out: Array | None) -> tuple[Tensor, Tensor]:
-    factor, info = CHOLESKY.into(named_outputs(out, ["L"]), _checked(A, upper, precision), upper, precision)
+    cut = cut_matrix("cholesky", A, A=A, upper=upper, precision=precision, out=out)
+    a = _checked(A, upper, precision)
+    if cut:
+        outputs = checked_outputs(out, {"L": _results(a)["L"]}, A=a)
+        factor, info = cut.cholesky(upper, precision)
+        return delivered(outputs, factor)[0], info
+    factor, info = CHOLESKY.into(named_outputs(out, ["L"]), a, upper, precision)
     return factor, info
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from trilith._distributed.entry import cut_matrix, is_cut
 from trilith._errors import ArgumentError, ArgumentTypeError
 from trilith._tensor.checks import Array, as_input, as_square, check_alike
 from trilith._tensor.layouts import broadcast_shapes
@@ -47,7 +48,7 @@ def gaussian_log_prob(
     Raises:
         NotPositiveDefiniteError: A covariance is not positive definite, or not finite.
     """
-    if covariance is None:
+    if covariance is None and not is_cut(factor):
         return _given_factor(*_checked(y, covariance, factor, mean))
     outcome = gaussian_log_prob_ex(y, covariance, factor=factor, mean=mean)
     return not_positive_definite("covariance").result_or_raise("gaussian_log_prob", outcome)
@@ -58,6 +59,10 @@ def gaussian_log_prob_ex(
     y: Array, covariance: Array | None = None, *, factor: Array | None = None, mean: Array | None = None
 ) -> ResultWithInfo:
     """As `gaussian_log_prob`, but report failures in `info`, without waiting for the GPU. A `factor` has none."""
+    given = factor if covariance is None else covariance
+    if cut := cut_matrix("gaussian_log_prob", given, y=y, covariance=covariance, factor=factor, mean=mean):
+        residuals, _ = _checked(y, covariance, factor, mean, cut.difference)
+        return ResultWithInfo(*cut.gaussian_log_prob(residuals, is_factor=covariance is None))
     residuals, matrices = _checked(y, covariance, factor, mean)
     if covariance is None:
         return ResultWithInfo(
@@ -80,7 +85,13 @@ def _log_density_of_columns(factor: Tensor, columns: Tensor, solve: Callable[...
     return torch.add(-normaliser, whitened.square().sum(-2), alpha=-0.5)
 
 
-def _checked(y: Array, covariance: Array | None, factor: Array | None, mean: Array | None) -> tuple[Tensor, Tensor]:
+def _checked(
+    y: Array,
+    covariance: Array | None,
+    factor: Array | None,
+    mean: Array | None,
+    difference: Callable[[Tensor, Tensor], Tensor] = torch.sub,
+) -> tuple[Tensor, Tensor]:
     """`y - mean`, and whichever matrices were given."""
     name, given = ("factor", factor) if covariance is None else ("covariance", covariance)
     if given is None or (covariance is not None and factor is not None):
@@ -101,7 +112,7 @@ def _checked(y: Array, covariance: Array | None, factor: Array | None, mean: Arr
     whole = broadcast_shapes(centre.shape, shape)
     if whole is None or whole[-1] != n:
         raise ArgumentError(f"mean has shape {tuple(centre.shape)}, but must broadcast with {shape}, and keep its n")
-    return points - centre, matrices
+    return difference(points, centre), matrices
 
 
 class _Sharing:

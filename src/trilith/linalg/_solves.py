@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trilith._distributed.entry import cut_matrix
 from trilith._errors import ArgumentError
 from trilith._ops.trsm.build import build, restage
 from trilith._ops.trsm.reference import reference
@@ -18,6 +19,7 @@ from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import only_reads, writes
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._formulas import minus, outer_operands, product, transposed_if, triangle, triangle_of_product
+from trilith.linalg._outputs import checked_outputs, delivered
 
 
 @writes("out")
@@ -34,9 +36,13 @@ def solve_triangular(
         unitriangular: Take the diagonal to be ones, and do not read it.
         out: Where to write the result. It may be `B` itself.
     """
+    cut = cut_matrix("solve_triangular", A, A=A, B=B, upper=upper, left=left, unitriangular=unitriangular, out=out)
     flags = _checked_flags(upper=upper, left=left, unitriangular=unitriangular)
     a = as_square("A", A)
-    return _run(SOLVE_TRIANGULAR, out, a, as_right_hand_side(B, "A", a, left), *flags)
+    b = as_right_hand_side(B, "A", a, left)
+    if cut:
+        return delivered(checked_outputs(out, {"X": solution_of(a, b)}, A=a, B=b), cut.solve_triangular(b, *flags))[0]
+    return _run(SOLVE_TRIANGULAR, out, a, b, *flags)
 
 
 @writes("out")
@@ -49,8 +55,14 @@ def cholesky_solve(B: Array, L: Array, upper: bool = False, *, out: Array | None
         upper: The factors are upper triangular, and the system is `L.mT @ L @ X = B`.
         out: Where to write the result. It may be `B` itself.
     """
+    cut = cut_matrix("cholesky_solve", L, B=B, L=L, upper=upper, out=out)
     factor = as_square("L", L)
-    return _run(CHOLESKY_SOLVE, out, factor, as_right_hand_side(B, "L", factor), *_checked_flags(upper=upper))
+    b = as_right_hand_side(B, "L", factor)
+    check_flag("upper", upper)
+    if cut:
+        outputs = checked_outputs(out, {"X": solution_of(factor, b)}, L=factor, B=b)
+        return delivered(outputs, cut.cholesky_solve(b, upper))[0]
+    return _run(CHOLESKY_SOLVE, out, factor, b, upper)
 
 
 @writes("out")

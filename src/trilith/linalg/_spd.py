@@ -6,6 +6,7 @@ in closed form, so that every order needs only the one factorisation. `a` and it
 
 from torch import Tensor
 
+from trilith._distributed.entry import cut_matrix
 from trilith._tensor.checks import Array, as_input, as_square
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import only_reads
@@ -37,15 +38,18 @@ def solve_spd(A: Array, B: Array) -> Tensor:
 @only_reads
 def solve_spd_ex(A: Array, B: Array) -> ResultWithInfo:
     """Solve as `solve_spd` does, but report failures in `info`, without waiting for the GPU."""
+    cut = cut_matrix("solve_spd", A, A=A, B=B)
     a, b = as_square("A", A), as_input("B", B)
     is_vector = b.ndim == 1
     check_lone_vector(b, a)
-    b = as_right_hand_side(b[:, None] if is_vector else b, "A", a)
-    if is_plain_call(a, b):
-        x, info = GESV.compute(a, b, "positive definite")
+    columns = as_right_hand_side(b.unsqueeze(1) if is_vector else b, "A", a)
+    if cut:
+        return ResultWithInfo(*cut.solve_spd(b))
+    if is_plain_call(a, columns):
+        x, info = GESV.compute(a, columns, "positive definite")
     else:
         factor, info = constant_factor(a)
-        x = SOLVE_SPD(a, factor, b)
+        x = SOLVE_SPD(a, factor, columns)
     return ResultWithInfo(x.squeeze(-1) if is_vector else x, info)
 
 
@@ -67,7 +71,10 @@ def logdet_spd(A: Array) -> Tensor:
 @only_reads
 def logdet_spd_ex(A: Array) -> ResultWithInfo:
     """As `logdet_spd`, but report failures in `info`, without waiting for the GPU."""
+    cut = cut_matrix("logdet_spd", A, A=A)
     a = as_square("A", A)
+    if cut:
+        return ResultWithInfo(*cut.logdet_spd())
     factor, info = constant_factor(a)
     return ResultWithInfo(LOGDET_SPD(a, factor), info)
 

@@ -1,0 +1,74 @@
+"""Before any work, the ranks compare their calls. One that raised alone would leave the others waiting."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from trilith._distributed.grid import Grid
+from trilith._distributed.shares import run_of
+from trilith._errors import ArgumentError, TrilithError
+
+_MAX_BYTES = 1024
+_FAULT = "!"
+
+
+def agree(grid: Grid, matrix: DTensor, function: str, arguments: Mapping[str, Any]) -> None:
+    """Raise the same error on every rank, unless all have like arguments, with sound shares. This waits for the GPU."""
+    if matrix.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise TrilithError("ranks that share a matrix wait for each other, which a CUDA graph cannot")
+    named = [
+        (name, x) for name, value in arguments.items() for x in (value if type(value) in (tuple, list) else [value])
+    ]
+    own = f"{function}({', '.join(f'{name}={_described(x)}' for name, x in named)})"
+    if faults := [fault for name, x in named if (fault := _fault_of(name, x, matrix.device_mesh))]:
+        own = _FAULT + faults[0]
+    calls = _gathered(grid, own, matrix.device)
+    for rank, call in enumerate(calls):
+        if call.startswith(_FAULT):
+            raise ArgumentError(f"on rank {rank}, {call.removeprefix(_FAULT)}")
+    for rank, call in enumerate(calls):
+        if call != calls[0]:
+            raise ArgumentError(
+                f"rank {rank} calls {call}, but rank 0 calls {calls[0]}; all need to make the same call"
+            )
+
+
+def _gathered(grid: Grid, text: str, device: torch.device) -> list[str]:
+    table = torch.zeros(grid.size, _MAX_BYTES, dtype=torch.int32, device="cpu")
+    codes = list(text.encode()[:_MAX_BYTES])
+    table[grid.rank, : len(codes)] = table.new_tensor(codes)
+    return [bytes(row).rstrip(b"\0").decode(errors="replace") for row in grid.summed(table.to(device)).tolist()]
+
+
+def _described(value: Any) -> str:
+    """All that a check or the order of the collectives can depend on."""
+    if value is None or isinstance(value, (int, str)):
+        return repr(value)
+    if not isinstance(value, Tensor):
+        return f"<{type(value).__name__} {getattr(value, 'dtype', '')} {getattr(value, 'shape', '')}>"
+    facts = [f"{value.dtype} {tuple(value.shape)} on {value.device.type}"]
+    facts += map(repr, value.placements) if isinstance(value, DTensor) else []
+    facts += ["with a gradient"] * (value.requires_grad and torch.is_grad_enabled())
+    return f"<{', '.join(facts)}>"
+
+
+def _fault_of(name: str, value: Any, mesh: DeviceMesh) -> str | None:
+    """What the function's own checks would miss."""
+    if not isinstance(value, DTensor):
+        is_output = name == "out" and value is not None
+        return f"out is a {type(value).__name__}, but the result is a DTensor" if is_output else None
+    if value.device_mesh != mesh:
+        return f"{name} is on {value.device_mesh}, but the matrix is on {mesh}"
+    needed, found = list(value.shape), tuple(value.to_local().shape)
+    for axis, placement in enumerate(value.placements):
+        if type(placement) is Shard:
+            needed[placement.dim] = len(run_of(mesh.get_local_rank(axis), mesh.size(axis), needed[placement.dim]))
+        elif not (placement.is_replicate() or placement.is_partial()):
+            return f"{name} is placed as {placement!r}, but Shard, Replicate or Partial is needed"
+    if found != tuple(needed):
+        return f"the share of {name} has shape {found}, but torch.chunk cuts {tuple(needed)} from {tuple(value.shape)}"
+    return None
