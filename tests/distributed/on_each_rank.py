@@ -49,7 +49,7 @@ FUNCTIONS = OF_A_MATRIX | OF_COLUMNS | OF_ROWS
 
 
 def panels_of(width):
-    return mock.patch.object(grid, "panel_width", lambda *_: width)
+    return mock.patch.object(grid, "panel_width", return_value=width)
 
 
 def own_part(whole, dimension):
@@ -99,8 +99,7 @@ def operands_for(name, n, vectors):
 def compare(name, function, operands, dimensions, wanted=(True, True, True)):
     """The result and the gradients: their values, and how they are cut."""
     plain = [x.clone().requires_grad_(wants) for x, wants in zip(operands, wanted, strict=False)]
-    cut = [spread(x, each).requires_grad_(x.requires_grad) for x, each in zip(plain, dimensions, strict=False)]
-    cut = [x.detach().requires_grad_(x.requires_grad) for x in cut]
+    cut = [spread(x.detach(), d).requires_grad_(x.requires_grad) for x, d in zip(plain, dimensions, strict=False)]
     expected, result = function(*plain), function(*cut)
     along = dimensions[0 if name in OF_A_MATRIX else 1]
     is_whole = along in (PLAIN, WHOLE) or along >= expected.ndim
@@ -156,6 +155,16 @@ def check_vectors_batches_and_a_mean():
     for dimensions in [(0, 0, 0), (1, WHOLE, PLAIN), (1, PLAIN, PLAIN)]:
         operands = [*operands_for("gaussian_log_prob", 10, []), normal(10)]
         compare("a mean", lambda a, y, mean: trilith.gaussian_log_prob(y, a, mean=mean), operands, dimensions)
+
+
+def check_transposed_operands():
+    for n, dimensions in [(9, (0, 1)), (12, (1, 0))]:
+        operands = [operands_for("upper", n, [1])[0], normal(5, n)]
+        for name, function in {
+            "a solve": lambda a, b: trilith.solve_spd(a.mT, b.mT).mT,
+            "a factor and a solve": lambda a, b: trilith.cholesky_solve(b.mT, trilith.cholesky(a.mT).mT, True).mT,
+        }.items():
+            compare(name, function, operands, dimensions)
 
 
 def check_outputs():

@@ -13,7 +13,7 @@ from trilith._distributed.functions import Cholesky, GaussianLogProb, LogdetSpd,
 from trilith._distributed.grid import Grid
 from trilith._distributed.shares import Cut
 from trilith._tensor.checks import Precision
-from trilith._torch.dtensor import as_dtensor, cutting_axis
+from trilith._torch.dtensor import as_dtensor, cutting_axis, from_share, share_of
 
 
 class CutMatrix:
@@ -28,9 +28,9 @@ class CutMatrix:
         agree(self._grid, matrix, function, arguments)
 
     def cholesky(self, upper: bool, precision: Precision) -> tuple[Tensor, Tensor]:
-        """The factor, which is cut as the matrix is, and info."""
+        """The factor, which is cut and laid out as the matrix is, and info."""
         lower, info = Cholesky.apply(*self._as_lower(upper), precision)
-        factor = self._joined(lower.mT if upper else lower, self._matrix.shape, self._cut_dimension(self._matrix))
+        factor = from_share(lower.mT if upper else lower, self._matrix, self._mesh, self._matrix.placements)
         return factor, self._joined(info)
 
     def solve_triangular(self, b: Tensor, upper: bool, left: bool, unitriangular: bool) -> Tensor:
@@ -69,15 +69,16 @@ class CutMatrix:
         return self._joined(vectors.as_given(x), b.shape, vectors.cut_dimension)
 
     def _as_lower(self, upper: bool = False) -> tuple[Tensor, Cut]:
-        share, order = self._matrix.to_local(), self._grid.order
-        cut = Cut(self._grid, (order, order), self._cut_dimension(self._matrix))
+        share, order = share_of(self._matrix), self._grid.order
+        is_column_major = self._matrix.stride(0) < self._matrix.stride(1)
+        cut = Cut(self._grid, (order, order), self._cut_dimension(self._matrix), is_column_major=is_column_major)
         return (share.mT, cut.transposed()) if upper else (share, cut)
 
     def _vectors(self, x: Tensor, along: int) -> "_Vectors":
         """Only a cut by the matrix's own axis of the mesh is kept."""
         whole = as_dtensor(x, self._mesh)
         dimension = self._cut_dimension(whole)
-        share = whole.redistribute(placements=self._placements(dimension)).to_local()
+        share = share_of(whole.redistribute(placements=self._placements(dimension)))
         return _Vectors(self._grid, share, x.shape, along % x.ndim, dimension)
 
     def _cut_dimension(self, x: DTensor) -> int | None:
@@ -91,9 +92,7 @@ class CutMatrix:
         return placements
 
     def _joined(self, share: Tensor, shape: Sequence[int] = (), dimension: int | None = None) -> Tensor:
-        whole = torch.empty(shape, device="meta")
-        placements = self._placements(dimension)
-        return DTensor.from_local(share.contiguous(), self._mesh, placements, shape=whole.shape, stride=whole.stride())
+        return from_share(share, torch.empty(shape, device="meta"), self._mesh, self._placements(dimension))
 
 
 class _Vectors:

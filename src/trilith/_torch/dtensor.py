@@ -49,6 +49,34 @@ def as_dtensor(x: Tensor, mesh: DeviceMesh) -> DTensor:
     return x if isinstance(x, DTensor) else DTensor.from_local(x, mesh)
 
 
+def share_of(x: DTensor) -> Tensor:
+    """`to_local()`, but its gradient gets the strides of `x`.
+
+    PyTorch 2.11 guesses them wrongly where shares are uneven, and then gathers the whole gradient to store it.
+    """
+    share: Tensor = _ShareOf.apply(x)
+    return share
+
+
+def from_share(share: Tensor, like: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
+    """It has the shape of `like`, and its order in memory."""
+    whole = torch.empty_like(_outline_of(like))
+    order = sorted(range(whole.ndim), key=whole.stride, reverse=True)
+    dense = share.permute(order).contiguous().permute([order.index(axis) for axis in range(whole.ndim)])
+    return DTensor.from_local(dense, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+class _ShareOf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: DTensor) -> Tensor:
+        ctx.whole = _outline_of(x), x.device_mesh, x.placements
+        return x.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> DTensor:
+        return from_share(gradient, *ctx.whole)
+
+
 def _batch_placement(sharded: Sequence[DTensor], batch: torch.Size, mesh_axis: int) -> Placement:
     """That of the first tensor which this axis of the mesh cuts along the batch."""
     for x in sharded:
