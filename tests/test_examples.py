@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support import checkpoints, real_data
-from support.processes import output_of, start_python
+from support.processes import output_of, start_python, start_torchrun
 
 import trilith
 
@@ -25,6 +25,15 @@ def test_co2_gaussian_process():
     error, log_likelihood = map(float, re.search(r"trilith float32 .* ms +(\S+) +(\S+)", output).groups())
     assert error < 2.5e-7
     assert log_likelihood == pytest.approx(1215.29, abs=0.05)
+
+
+def test_sharded_gaussian_process():
+    output = output_of(start_torchrun(2, ROOT / "examples/sharded_gaussian_process.py", "701"))
+    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
+    noise, error = map(float, re.search(r"noise (\S+) .* predictions (\S+)", output).groups())
+    assert last < first - 0.2
+    assert noise == pytest.approx(0.3, abs=0.04)
+    assert error < 0.1
 
 
 def test_raw_pointers():

@@ -3,6 +3,7 @@
 from trilith._bench.apps import APPS_SUITES
 from trilith._bench.blas import BLAS_SUITES
 from trilith._bench.cholesky import CHOLESKY_SUITES
+from trilith._bench.distributed import DISTRIBUTED_SUITE
 from trilith._bench.first_call import FIRST_CALL_SUITE
 from trilith._bench.gemm import GEMM_SUITES
 from trilith._bench.graph import GRAPH_SUITES
@@ -27,6 +28,7 @@ SUITES = (
     *NN_SUITES,
     *APPS_SUITES,
     *SWEEP_SUITES,
+    DISTRIBUTED_SUITE,
     *GRAPH_SUITES,
     *PI05_SUITES,
     *HARD_SUITES,
