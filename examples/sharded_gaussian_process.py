@@ -6,6 +6,7 @@ torchrun --nproc-per-node 8 examples/sharded_gaussian_process.py [POINTS]
 import math
 import os
 import sys
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, distributed
@@ -14,7 +15,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import trilith
 
-NOISE, STEPS = 0.3, 20
+NOISE, STEPS, ROWS_AT_ONCE = 0.3, 20, 256
 
 
 def start() -> tuple[DeviceMesh, torch.device]:
@@ -33,19 +34,39 @@ def hidden_function(points: Tensor) -> Tensor:
 
 
 def rbf(first: Tensor, second: Tensor, log_length: Tensor) -> Tensor:
-    """Of points in the plane."""
-    squares = (first[:, :1] - second[:, 0]).square_().add_((first[:, 1:] - second[:, 1]).square_())
-    return (squares * (-0.5 * torch.exp(-2 * log_length))).exp_()
+    """The kernel, between two sets of points."""
+    return torch.exp((first[:, None] - second).square().sum(-1) * (-0.5 * torch.exp(-2 * log_length)))
 
 
-def covariance(mesh: DeviceMesh, points: Tensor, log_length: Tensor, log_noise: Tensor) -> DTensor:
-    """A rank's rows are those that `torch.chunk` would give it."""
+def own_rows(mesh: DeviceMesh, points: Tensor, logarithms: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """The covariance's rows that `torch.chunk` would give this rank, a few at a time, each with its place."""
+    height = math.ceil(len(points) / mesh.size())
+    own = range(len(points))[height * mesh.get_local_rank() :][:height]
+    for place in range(0, len(own), ROWS_AT_ONCE):
+        some = own[place : place + ROWS_AT_ONCE]
+        rows = rbf(points[some.start : some.stop], points, logarithms[0]).clone()  # exp's gradient needs its result
+        rows.diagonal(some.start).add_(torch.exp(2 * logarithms[1]))
+        yield slice(place, place + len(some)), rows
+
+
+@torch.no_grad()
+def covariance(mesh: DeviceMesh, points: Tensor, logarithms: Tensor) -> DTensor:
+    """Without a graph, which would hold several more shares."""
     n = len(points)
-    height = math.ceil(n / mesh.size())
-    first = height * mesh.get_local_rank()
-    rows = rbf(points[first : first + height], points, log_length).clone()  # exp's gradient needs its result
-    rows.diagonal(first).add_(torch.exp(2 * log_noise))
-    return DTensor.from_local(rows, mesh, [Shard(0)], shape=torch.Size((n, n)), stride=(n, 1))
+    share = torch.cat([points.new_empty(0, n), *(rows for _, rows in own_rows(mesh, points, logarithms))])
+    return DTensor.from_local(share, mesh, [Shard(0)], shape=torch.Size((n, n)), stride=(n, 1))
+
+
+def loss_and_gradient(mesh: DeviceMesh, points: Tensor, values: Tensor, logarithms: Tensor) -> tuple[Tensor, Tensor]:
+    """The negative log-likelihood of a point, and its gradient for the logarithms of the length scale and the noise."""
+    matrix = covariance(mesh, points, logarithms).requires_grad_()
+    loss = -trilith.gaussian_log_prob(values, matrix).to_local() / len(values)
+    loss.backward()
+    weights, gradient = matrix.grad.to_local(), torch.zeros_like(logarithms)
+    for place, rows in own_rows(mesh, points, logarithms):
+        gradient += torch.autograd.grad(rows, logarithms, weights[place])[0]
+    distributed.all_reduce(gradient)  # each rank has the part that came through its own rows
+    return loss.detach(), gradient
 
 
 def main() -> None:
@@ -64,16 +85,13 @@ def main() -> None:
     logarithms = torch.tensor([0.1, 0.6], device=device).log().requires_grad_()
     optimiser = torch.optim.Adam([logarithms], lr=0.1, betas=(0.5, 0.9))
     for step in range(STEPS):
-        optimiser.zero_grad()
-        loss = -trilith.gaussian_log_prob(values, covariance(mesh, points, *logarithms)).to_local() / n
-        loss.backward()
-        distributed.all_reduce(logarithms.grad)  # each rank has the part that came through its own rows
+        loss, logarithms.grad = loss_and_gradient(mesh, points, values, logarithms)
         optimiser.step()
         if step % 5 == 0:
             say(f"step {step:2}: loss {loss.item():.4f}")
 
     with torch.no_grad():
-        weights = trilith.solve_spd(covariance(mesh, points, *logarithms), values).to_local()
+        weights = trilith.solve_spd(covariance(mesh, points, logarithms), values).to_local()
         error = (rbf(unseen, points, logarithms[0]) @ weights - hidden_function(unseen)).square().mean().sqrt()
     length, noise = logarithms.exp().tolist()
     say(f"length {length:.3f}, noise {noise:.3f} (truly {NOISE}), error of the predictions {error:.3f}")

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import math
+import os
 import re
 import sys
 import time
@@ -26,6 +27,7 @@ from trilith._distributed import cholesky, grid
 DEVICE = sys.argv[1]
 PLAIN, WHOLE = "a plain tensor", None
 WIDTH = 4
+SMALL_OBJECTS = 2**20  # the bytes of Python's and gloo's own
 
 OF_A_MATRIX = {
     "cholesky": trilith.cholesky,
@@ -270,7 +272,7 @@ def check_the_contract():
 
 @contextlib.contextmanager
 def at_most(limit, name):
-    """Bytes beyond those at the start. On a CPU the kernel counts, so that gloo's and LAPACK's own count too."""
+    """Bytes beyond those at the start. On a CPU they are the process's, so that gloo's and LAPACK's count too."""
 
     def resident(key):
         return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
@@ -279,18 +281,17 @@ def at_most(limit, name):
         torch.cuda.reset_peak_memory_stats()
         start, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated
     else:
+        ctypes.CDLL(None).malloc_trim(0)  # or free memory would count already, and be used unseen
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         start, peak = resident("VmRSS"), partial(resident, "VmHWM")
     yield
-    assert limit / 8 < peak() - start <= limit, f"{name} took {peak() - start} bytes of {limit}"
+    assert limit / 2 < peak() - start <= limit + SMALL_OBJECTS, f"{name} took {peak() - start} bytes of {limit}"
 
 
 def check_peak_memory():
     """Beside its argument's share a call takes two more, and panels. The factor and its gradient are the caller's."""
     if DEVICE == "cpu":
-        try:
-            Path("/proc/self/clear_refs").write_text("5")
-        except OSError:  # as in some sandboxes
+        if not os.access("/proc/self/clear_refs", os.W_OK):  # some sandboxes cannot reset the peak
             return
         ctypes.CDLL(None).mallopt(-3, 16384)  # M_MMAP_THRESHOLD: freed tensors go back to the kernel
     n, width = (4096, 64) if DEVICE == "cuda" else (1536, 24)

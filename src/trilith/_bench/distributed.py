@@ -22,7 +22,8 @@ def _mesh_of_one_rank(device_type: str) -> Any:
 
     if not distributed.is_initialized():
         backend = "nccl" if device_type == "cuda" else "gloo"
-        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+        store = distributed.HashStore()  # type: ignore[attr-defined]
+        distributed.init_process_group(backend, store=store, rank=0, world_size=1)
         atexit.register(distributed.destroy_process_group)
     assert distributed.group.WORLD is not None
     return DeviceMesh.from_group(distributed.group.WORLD, device_type)
@@ -44,9 +45,14 @@ def lower_gram(n: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def _workload(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
     cut = on_one_rank(device)
+
+    def in_panels(a: Tensor) -> Any:
+        factor: Any = cholesky_ex(cut(a)).L
+        return factor.to_local()
+
     return Workload(
         inputs=[lower_gram(shape[0], dtype, device)],
-        calls={OURS: lambda a: cholesky_ex(cut(a)).L.to_local(), _PLAIN: lambda a: cholesky_ex(a).L},
+        calls={OURS: in_panels, _PLAIN: lambda a: cholesky_ex(a).L},
         error=lambda a, factor: backward_errors(a, factor).item(),
     )
 

@@ -22,7 +22,14 @@ from trilith._tensor.checks import Precision
 Gradients = tuple[Tensor | None, ...]
 
 
-class Cholesky(Function):
+class _OnShares(Function):
+    @classmethod
+    def run(cls, *arguments: Any) -> Any:
+        """`apply`, which has no types."""
+        return cls.apply(*arguments)  # type: ignore[no-untyped-call]
+
+
+class Cholesky(_OnShares):
     """The factor, and info."""
 
     @staticmethod
@@ -44,7 +51,7 @@ class Cholesky(Function):
         return panels.as_symmetric(ctx.cut), None, None
 
 
-class SolveTriangular(Function):
+class SolveTriangular(_OnShares):
     """One solve after another with the same triangle. `sweeps` says of each whether it is with the transpose."""
 
     @staticmethod
@@ -78,7 +85,7 @@ class SolveTriangular(Function):
         return panels.as_triangle(cut) if panels else None, b_gradient, None, None, None, None
 
 
-class SolveSpd(Function):
+class SolveSpd(_OnShares):
     """The solution, and info."""
 
     @staticmethod
@@ -105,7 +112,7 @@ class SolveSpd(Function):
         return a_gradient, recut(y, solving, b_cut) if ctx.needs_input_grad[1] else None, None, None
 
 
-class LogdetSpd(Function):
+class LogdetSpd(_OnShares):
     """The logarithm of the determinant, and info."""
 
     @staticmethod
@@ -124,7 +131,7 @@ class LogdetSpd(Function):
         return inverse.as_symmetric(ctx.cut).mul_(gradient), None
 
 
-class GaussianLogProb(Function):
+class GaussianLogProb(_OnShares):
     """A row with each residual's density, and info. The row is cut as the residuals are, unless that is by rows."""
 
     @staticmethod

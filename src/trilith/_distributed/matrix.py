@@ -29,7 +29,7 @@ class CutMatrix:
 
     def cholesky(self, upper: bool, precision: Precision) -> tuple[Tensor, Tensor]:
         """The factor, which is cut and laid out as the matrix is, and info."""
-        lower, info = Cholesky.apply(*self._as_lower(upper), precision)
+        lower, info = Cholesky.run(*self._as_lower(upper), precision)
         factor = from_share(lower.mT if upper else lower, self._matrix, self._mesh, self._matrix.placements)
         return factor, self._joined(info)
 
@@ -44,18 +44,18 @@ class CutMatrix:
     def solve_spd(self, b: Tensor) -> tuple[Tensor, Tensor]:
         """Likewise, with info. `b` may be one vector."""
         (a, cut), vectors = self._as_lower(), self._vectors(b, -min(b.ndim, 2))
-        x, info = SolveSpd.apply(a, vectors.columns, cut, vectors.cut)
+        x, info = SolveSpd.run(a, vectors.columns, cut, vectors.cut)
         return self._joined(vectors.as_given(x), b.shape, vectors.cut_dimension), self._joined(info)
 
     def logdet_spd(self) -> tuple[Tensor, Tensor]:
         """With info."""
-        logdet, info = LogdetSpd.apply(*self._as_lower())
+        logdet, info = LogdetSpd.run(*self._as_lower())
         return self._joined(logdet), self._joined(info)
 
     def gaussian_log_prob(self, residuals: Tensor, is_factor: bool) -> tuple[Tensor, Tensor]:
         """With info. The densities are cut where the residuals' batch is."""
         (a, cut), vectors = self._as_lower(), self._vectors(residuals, -1)
-        row, info = GaussianLogProb.apply(a, vectors.columns, cut, vectors.cut, is_factor)
+        row, info = GaussianLogProb.run(a, vectors.columns, cut, vectors.cut, is_factor)
         dimension = vectors.cut_dimension if vectors.cut.axis == 1 else None
         return self._joined(vectors.as_given(row)[..., 0], residuals.shape[:-1], dimension), self._joined(info)
 
@@ -65,7 +65,7 @@ class CutMatrix:
 
     def _substituted(self, b: Tensor, along: int, upper: bool, sweeps: Sequence[bool], is_unit: bool) -> Tensor:
         (a, cut), vectors = self._as_lower(upper), self._vectors(b, along)
-        x = SolveTriangular.apply(a, vectors.columns, cut, vectors.cut, sweeps, is_unit)
+        x = SolveTriangular.run(a, vectors.columns, cut, vectors.cut, sweeps, is_unit)
         return self._joined(vectors.as_given(x), b.shape, vectors.cut_dimension)
 
     def _as_lower(self, upper: bool = False) -> tuple[Tensor, Cut]:

@@ -54,7 +54,7 @@ def share_of(x: DTensor) -> Tensor:
 
     PyTorch 2.11 guesses them wrongly where shares are uneven, and then gathers the whole gradient to store it.
     """
-    share: Tensor = _ShareOf.apply(x)
+    share: Tensor = _ShareOf.apply(x)  # type: ignore[no-untyped-call]
     return share
 
 
