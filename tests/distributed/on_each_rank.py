@@ -1,16 +1,14 @@
 """What each rank of test_ranks.py runs. All draw the same matrices, and compare their shares with the plain calls'."""
 
 import contextlib
-import ctypes
 import itertools
 import math
-import os
 import re
 import sys
 import time
+import weakref
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -20,6 +18,8 @@ from support.matrices import HARD, damped_gram, mirrored, normal
 from torch import distributed
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import trilith
 from trilith._distributed import cholesky, grid
@@ -27,7 +27,6 @@ from trilith._distributed import cholesky, grid
 DEVICE = sys.argv[1]
 PLAIN, WHOLE = "a plain tensor", None
 WIDTH = 4
-SMALL_OBJECTS = 2**20  # the bytes of Python's and gloo's own
 
 OF_A_MATRIX = {
     "cholesky": trilith.cholesky,
@@ -118,6 +117,64 @@ def compare(name, function, operands, dimensions, wanted=(True, True, True)):
         note = f"{name}, {[tuple(x.shape) for x in operands]} cut along {dimensions}, tensor {place}: {{}}".format
         share = own_part(theirs.detach(), dimension_of(ours))
         torch.testing.assert_close(local(ours), share, rtol=1e-9, atol=1e-10, equal_nan=True, msg=note)
+
+
+class LiveBytes(TorchDispatchMode):
+    """For the CPU, whose allocator keeps no count: the most that operators' results have held at once."""
+
+    now = most = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if DTensor in types:
+            return NotImplemented  # it comes back with the shares
+        results = operator(*arguments, **options or {})
+        for storage in self.storages_in(results) - self.storages_in((arguments, options)):
+            self.add(storage.nbytes())
+            weakref.finalize(storage, self.add, -storage.nbytes())
+        return results
+
+    def storages_in(self, tree):
+        return {x.untyped_storage() for x in tree_leaves(tree) if type(x) is torch.Tensor and x.is_cpu}
+
+    def add(self, count):
+        self.now += count
+        self.most = max(self.most, self.now)
+
+
+@contextlib.contextmanager
+def at_most(limit, name):
+    """Bytes beyond those at the start. Too few would mean that the count is broken."""
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        start = torch.cuda.memory_allocated()
+        yield
+        peak = torch.cuda.max_memory_allocated() - start
+    else:
+        with LiveBytes() as live:
+            yield
+        peak = live.most
+    assert limit / 2 < peak <= limit, f"{name} took {peak} bytes of {limit}"
+
+
+def check_peak_memory():
+    """Beside its argument's share a call takes two more, and panels. The factor and its gradient are the caller's."""
+    n, width = (4096, 64) if DEVICE == "cuda" else (256, 8)
+    limit = 4 * (2 * n * n / RANKS + 8 * n * width)
+    whole, y = torch.full((n, n), 0.5).fill_diagonal_(2), torch.randn(n, 1).to(DEVICE)
+    with panels_of(width):
+        a = spread(whole, 0).requires_grad_()
+        with at_most(limit, "gaussian_log_prob"):
+            trilith.gaussian_log_prob(y[:, 0], a).to_local().backward()
+        a = spread(whole, 1).requires_grad_()
+        with at_most(limit, "solve_spd"):
+            trilith.solve_spd(a, y).to_local().sum().backward()
+        with at_most(limit, "cholesky"):
+            factor = trilith.cholesky(a)
+        weights = spread(whole, 1)
+        with at_most(limit, "cholesky's gradient"):
+            torch.autograd.grad(factor, a, weights)
+        with at_most(limit, "cholesky_solve"):
+            torch.autograd.grad(trilith.cholesky_solve(y, factor).to_local().sum(), factor)
 
 
 def check_results_and_gradients():
@@ -268,51 +325,6 @@ def check_the_contract():
                 assert bounds.triangular_solve(x, factor, b) <= limit, kind
                 x = gathered(trilith.solve_spd(spread(a, 1), spread(b, 0)))
                 assert bounds.cholesky_solve(x, factor, b, a) <= limit, kind
-
-
-@contextlib.contextmanager
-def at_most(limit, name):
-    """Bytes beyond those at the start. On a CPU they are the process's, so that gloo's and LAPACK's count too."""
-
-    def resident(key):
-        return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-    if DEVICE == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        start, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated
-    else:
-        ctypes.CDLL(None).malloc_trim(0)  # or free memory would count already, and be used unseen
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        start, peak = resident("VmRSS"), partial(resident, "VmHWM")
-    yield
-    assert limit / 2 < peak() - start <= limit + SMALL_OBJECTS, f"{name} took {peak() - start} bytes of {limit}"
-
-
-def check_peak_memory():
-    """Beside its argument's share a call takes two more, and panels. The factor and its gradient are the caller's."""
-    if DEVICE == "cpu":
-        if not os.access("/proc/self/clear_refs", os.W_OK):  # some sandboxes cannot reset the peak
-            return
-        ctypes.CDLL(None).mallopt(-3, 16384)  # M_MMAP_THRESHOLD: freed tensors go back to the kernel
-    n, width = (4096, 64) if DEVICE == "cuda" else (1536, 24)
-    limit = 4 * (2 * n * n / RANKS + 8 * n * width)
-    whole, y = torch.full((n, n), 0.5).fill_diagonal_(2), torch.randn(n, 1).to(DEVICE)
-    with panels_of(width):
-        a = spread(whole, 0).requires_grad_()
-        trilith.gaussian_log_prob(y[:, 0], a).to_local().backward()  # which also loads the code
-        a.grad = None
-        with at_most(limit, "gaussian_log_prob"):
-            trilith.gaussian_log_prob(y[:, 0], a).to_local().backward()
-        a = spread(whole, 1).requires_grad_()
-        with at_most(limit, "solve_spd"):
-            trilith.solve_spd(a, y).to_local().sum().backward()
-        with at_most(limit, "cholesky"):
-            factor = trilith.cholesky(a)
-        weights = spread(whole, 1)
-        with at_most(limit, "cholesky's gradient"):
-            torch.autograd.grad(factor, a, weights)
-        with at_most(limit, "cholesky_solve"):
-            torch.autograd.grad(trilith.cholesky_solve(y, factor).to_local().sum(), factor)
 
 
 def check_with_dtensor_s_own_operators():
