@@ -37,6 +37,46 @@ def run_on_shards(operator: Callable[..., Any], arguments: Sequence[Any], alloca
     return joined(parts, wholes) if isinstance(parts, Tensor) else tuple(map(joined, parts, wholes))
 
 
+def cutting_axis(x: DTensor) -> int | None:
+    """For one matrix that is cut by one axis of its mesh, and replicated along any others: that axis."""
+    axes = [axis for axis, placement in enumerate(x.placements) if not placement.is_replicate()]
+    is_cut = x.ndim == 2 and len(axes) == 1 and type(x.placements[axes[0]]) is Shard
+    return axes[0] if is_cut and x.device_mesh.get_coordinate() is not None else None
+
+
+def as_dtensor(x: Tensor, mesh: DeviceMesh) -> DTensor:
+    """A plain tensor counts as replicated."""
+    return x if isinstance(x, DTensor) else DTensor.from_local(x, mesh)
+
+
+def share_of(x: DTensor) -> Tensor:
+    """`to_local()`, but its gradient gets the strides of `x`.
+
+    PyTorch 2.11 guesses them wrongly where shares are uneven, and then gathers the whole gradient to store it.
+    """
+    share: Tensor = _ShareOf.apply(x)  # type: ignore[no-untyped-call]
+    return share
+
+
+def from_share(share: Tensor, like: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
+    """It has the shape of `like`, and its order in memory."""
+    whole = torch.empty_like(_outline_of(like))
+    order = sorted(range(whole.ndim), key=whole.stride, reverse=True)
+    dense = share.permute(order).contiguous().permute([order.index(axis) for axis in range(whole.ndim)])
+    return DTensor.from_local(dense, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+class _ShareOf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: DTensor) -> Tensor:
+        ctx.whole = _outline_of(x), x.device_mesh, x.placements
+        return x.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> DTensor:
+        return from_share(gradient, *ctx.whole)
+
+
 def _batch_placement(sharded: Sequence[DTensor], batch: torch.Size, mesh_axis: int) -> Placement:
     """That of the first tensor which this axis of the mesh cuts along the batch."""
     for x in sharded:
@@ -55,7 +95,7 @@ def _own_axis(x: Tensor, batch: torch.Size, axis: int) -> int | None:
 
 
 def _part_of(x: Tensor, batch: torch.Size, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
-    """What this rank's results depend on. A plain tensor counts as replicated."""
+    """What this rank's results depend on."""
     needed: list[Placement] = []
     of_gradient: list[Placement] = []
     for placement in placements:
@@ -63,8 +103,7 @@ def _part_of(x: Tensor, batch: torch.Size, mesh: DeviceMesh, placements: Sequenc
         needed.append(Replicate() if own is None else Shard(own))
         is_shared_by_the_ranks = own is None and isinstance(placement, Shard)
         of_gradient.append(Partial() if is_shared_by_the_ranks else needed[-1])
-    whole = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh)
-    return whole.redistribute(placements=needed).to_local(grad_placements=of_gradient)
+    return as_dtensor(x, mesh).redistribute(placements=needed).to_local(grad_placements=of_gradient)
 
 
 def _outline_of(x: Tensor) -> Tensor:
