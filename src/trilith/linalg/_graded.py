@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trilith.linalg._formulas import identity_like, product
 from trilith.linalg._lu import GETRF, LASWP
+from trilith.linalg._pinv import largest_entries
 from trilith.linalg._reflectors import GEQRF, ORMQR, times_q
 from trilith.linalg._solves import SOLVE_TRIANGULAR
 
@@ -18,68 +19,76 @@ _MOST_NOISE = 2.0**-6  # unless it is larger than this
 
 
 class Factor(NamedTuple):
-    """`unit * weights * basis`, which is tall. Its columns past the rank are zero."""
+    """`weights * basis`, which is tall. Its columns past the rank are zero."""
 
     basis: Tensor
     """Well scaled."""
     weights: Tensor
     """A column, with room at both ends of the range."""
-    unit: Tensor
     noise: Tensor
     """A row: the likely error of each column's entries."""
 
 
 class PivotedQr(NamedTuple):
-    """`scales * P Q R`, where R has no zero on its diagonal. Scales and pivots are columns, and tau is rows."""
+    """A tall F, as `F (L U)^-1 diag(scales) = P Q R`. R has no zero on its diagonal; scales are zero past the rank.
 
-    scales: Tensor
+    Pivots and scales are columns, and tau is a row. If the pivots are empty, so is `lu`, and P, L and U are left out.
+    """
+
     pivots: Tensor
     packed: Tensor
     tau: Tensor
+    lu: Tensor
+    """Not inverted, since a product with the inverse would leave a residual that grows with the condition number."""
+    scales: Tensor
 
     def fitted(self, b: Tensor) -> Tensor:
-        """(P Q R)^+ (b / scales)."""
-        turned = ORMQR(self.packed, self.tau, LASWP(b / self.scales, self.pivots, False), True, True)
-        x: Tensor = SOLVE_TRIANGULAR(_square(self.packed), turned[..., : self.tau.shape[-1], :], True, True, False)
-        return x
+        """F^+ b."""
+        turned = self._turned(b)[..., : self.tau.shape[-1], :]
+        x: Tensor = SOLVE_TRIANGULAR(_square(self.packed), turned, True, True, False).mul_(self.scales)
+        return _lu_solved(self.lu, x, is_transposed=False) if self.pivots.shape[-2] else x
 
     def shortest(self, b: Tensor) -> Tensor:
         """The transpose of that."""
-        short = SOLVE_TRIANGULAR(_square(self.packed).mT, b, False, True, False)
-        x: Tensor = LASWP(times_q(self.packed, self.tau, short), self.pivots, True)
-        return x.div_(self.scales)
+        changed = _lu_solved(self.lu.mT, b, is_transposed=True) if self.pivots.shape[-2] else b
+        short = SOLVE_TRIANGULAR(_square(self.packed).mT, changed * self.scales, False, True, False)
+        return self._swapped(times_q(self.packed, self.tau, short), is_reversed=True)
 
     def complement(self, b: Tensor, rank: Tensor) -> Tensor:
-        """The part of `b` that is orthogonal to so many first columns, if all scales are equal."""
-        turned = ORMQR(self.packed, self.tau, LASWP(b, self.pivots, False), True, True)
-        rest = turned * (torch.arange(b.shape[-2], device=b.device)[:, None] >= rank)
-        x: Tensor = LASWP(ORMQR(self.packed, self.tau, rest, True, False), self.pivots, True)
-        return x
+        """The part of `b` that is orthogonal to F's columns."""
+        rest = self._turned(b) * (torch.arange(b.shape[-2], device=b.device)[:, None] >= rank)
+        return self._swapped(ORMQR(self.packed, self.tau, rest, True, False), is_reversed=True)
+
+    def _turned(self, b: Tensor) -> Tensor:
+        turned: Tensor = ORMQR(self.packed, self.tau, self._swapped(b, is_reversed=False), True, True)
+        return turned
+
+    def _swapped(self, b: Tensor, is_reversed: bool) -> Tensor:
+        swapped: Tensor = LASWP(b, self.pivots, is_reversed) if self.pivots.shape[-2] else b
+        return swapped
 
 
-def graded_qr(factor: Factor, kept: Tensor) -> tuple[PivotedQr, Tensor]:
-    """Factor the matrix times some M, and return that M too. `kept` is a row of flags, for the columns that count.
+def plain_qr(tall: Tensor, kept: Tensor) -> PivotedQr:
+    """For rows without weights. `kept` is a row of flags, for the columns that count."""
+    batch = tall.shape[:-2]
+    pivots, lu = tall.new_empty((*batch, 0, 1), dtype=torch.int32), tall.new_empty((*batch, 0, 0))
+    return PivotedQr(pivots, *_reflectors(tall, kept), lu, kept.mT.to(tall.dtype))
 
-    Where heavy rows depend on each other, their rounding errors would outweigh the light rows. M then brings the basis
-    to echelon form, in which such errors stand alone and can be dropped.
+
+def graded_qr(factor: Factor, kept: Tensor) -> PivotedQr:
+    """Where heavy rows depend on each other, their rounding errors would outweigh the light rows.
+
+    The basis is then changed to echelon form, in which such errors stand alone and can be dropped.
     """
-    basis, weights, unit, _ = factor
-    echelon, change = _echelon_form(factor, kept)
-    lu = _Elimination(echelon.mul_(weights), weights, kept)
-    pivots, leading = lu.pivots, lu.leading
-    is_graded = (leading * kept).amax(-1, True) > _MOST_SPREAD * leading.where(kept, torch.inf).amin(-1, True)
-    del lu
-    echelon = LASWP(echelon.where(is_graded, weights * basis), pivots, False)
-    change = change.where(is_graded, identity_like(change)).mul_(kept / unit)
-    return PivotedQr(torch.ones_like(weights), pivots, *_reflectors(echelon, kept)), change
-
-
-def unweighted_qr(factor: Factor, kept: Tensor) -> tuple[PivotedQr, Tensor]:
-    """The same for the basis alone, with far less work. The weights become the scales."""
-    basis, weights, unit, _ = factor
-    pivots = torch.ones_like(kept, dtype=torch.int32).cumsum_(-1).view(*kept.mT.shape)
-    change = (kept / unit)[..., 0, :].diag_embed()
-    return PivotedQr(weights.where(weights != 0, torch.inf), pivots, *_reflectors(basis, kept)), change
+    basis, weights, _ = factor
+    echelon, lu, scales = _echelon_form(factor, kept)
+    pivots = GETRF(echelon.mul_(weights), True)[1][..., None]
+    leading = _leading(LASWP(weights, pivots, False), kept)
+    lightest, heaviest = leading.where(kept, leading[..., :1]).aminmax(dim=-1, keepdim=True)
+    is_graded = heaviest > lightest.mul_(_MOST_SPREAD)
+    torch.where(is_graded, lu, identity_like(lu), out=lu)
+    echelon = LASWP(torch.where(is_graded, echelon, weights * basis, out=echelon), pivots, False)
+    return PivotedQr(pivots, *_reflectors(echelon, kept), lu, scales.where(is_graded, kept).mT)
 
 
 def _reflectors(tall: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,56 +97,54 @@ def _reflectors(tall: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
     return packed, tau[..., None, :]
 
 
-class _Elimination:
-    """LU of a matrix whose rows have been multiplied by weights. Its methods speak of the rows without them."""
-
-    def __init__(self, weighted: Tensor, weights: Tensor, kept: Tensor) -> None:
-        self._factors, pivots, _ = GETRF(weighted, True)
-        self.pivots: Tensor = pivots[..., None]
-        self._weights, self._kept = LASWP(weights, self.pivots, False), kept
-        self.leading: Tensor = self._weights[..., : kept.shape[-1], :].mT  # the pivot rows' weights, as a row
-        self._square = _square(self._factors).where(kept & kept.mT, identity_like(_square(self._factors)))
-
-    def inverse(self) -> Tensor:
-        """Of the pivot rows."""
-        lower = SOLVE_TRIANGULAR(self._square, (self.leading * self._kept)[..., 0, :].diag_embed(), False, True, True)
-        inverse: Tensor = SOLVE_TRIANGULAR(self._square, lower, True, True, False)
-        return inverse
-
-    def coefficients(self) -> Tensor:
-        """Of each row in the pivot rows, which come first. This uses up the factors."""
-        self._factors.tril_(-1).diagonal(dim1=-2, dim2=-1).copy_(self._kept[..., 0, :])
-        weighted: Tensor = SOLVE_TRIANGULAR(self._square, self._factors, False, False, True)
-        return weighted.mul_(self.leading).div_(self._weights)
-
-
-def _echelon_form(factor: Factor, kept: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's coefficients in some independent rows, which are heavy if they can be; and the inverse of those.
+def _echelon_form(factor: Factor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's coefficients in some independent rows, which are heavy if they can be; and those rows' LU and scales.
 
     Coefficients that may be noise are dropped where the row then changes by no more than its own errors. Those in
     lighter rows do the harm, and are tried alone first. But noise in nearly parallel rows cancels only as a whole.
     """
-    basis, weights, _, noise = factor
-    preferences = _drawn_together(weights)
-    lu = _Elimination(preferences * basis, preferences, kept)
-    pivots, inverse, echelon = lu.pivots, lu.inverse(), lu.coefficients()
-    del lu
-    slack = _ROUNDINGS * math.sqrt(kept.shape[-1]) * (1 + echelon.norm(dim=-1, keepdim=True))
-    errors = (noise.mT * inverse).norm(dim=-2, keepdim=True)  # of a coefficient in each of the chosen rows
+    basis, weights, noise = factor
+    pivots, echelon, lu, scales = _eliminated(basis, _drawn_together(weights), kept)
+    slack = echelon.norm(dim=-1, keepdim=True).add_(1).mul_(_ROUNDINGS * math.sqrt(kept.shape[-1]))
+    # Of a coefficient in each of the chosen rows.
+    errors = _lu_solved(lu, scales[..., 0, :].diag_embed(), is_transposed=False).mul_(noise.mT).norm(2, -2, True)
     is_small = echelon.abs() < (errors * slack).clamp_(max=_MOST_NOISE)
     chosen, weights = _square(LASWP(basis, pivots, False)) / noise, LASWP(weights, pivots, False)
-    for is_tried in (is_small & (weights > _MOST_SPREAD * weights[..., : kept.shape[-1], :].mT), is_small):
-        changes = product(echelon * is_tried, chosen).abs_().amax(-1, keepdim=True)
-        echelon.masked_fill_(is_tried & (changes < slack), 0)
-    return LASWP(echelon, pivots, True), inverse
+    is_in_lighter = weights > _MOST_SPREAD * _leading(weights, kept)
+    for is_tried in (is_in_lighter.logical_and_(is_small), is_small):
+        changes = largest_entries(product(echelon * is_tried, chosen), (-1,))
+        echelon.masked_fill_(is_tried.logical_and_(changes < slack), 0)
+    return LASWP(echelon, pivots, True), lu, scales
+
+
+def _eliminated(basis: Tensor, preferences: Tensor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """LU's pivots; each row's coefficients in the pivot rows, which come first; and those rows' LU and preferences."""
+    factors, pivots, _ = GETRF(preferences * basis, True)
+    preferences = LASWP(preferences, pivots := pivots[..., None], False)
+    scales, square = _leading(preferences, kept) * kept, _square(factors)
+    lu = torch.where(kept & kept.mT, square, identity_like(square), out=torch.empty_like(square))
+    factors.tril_(-1).diagonal(dim1=-2, dim2=-1).copy_(kept[..., 0, :])
+    return pivots, SOLVE_TRIANGULAR(lu, factors, False, False, True).mul_(scales).div_(preferences), lu, scales
+
+
+def _lu_solved(lu: Tensor, b: Tensor, is_transposed: bool) -> Tensor:
+    """Transposed factors have their ones in the upper triangle."""
+    b = SOLVE_TRIANGULAR(lu, b, False, True, not is_transposed)
+    x: Tensor = SOLVE_TRIANGULAR(lu, b, True, True, is_transposed)
+    return x
 
 
 def _drawn_together(weights: Tensor) -> Tensor:
     """Powers of two in the same order, but so close that no rounding error can become a pivot."""
     logs = weights.log2()
-    logs = (logs - logs.where(weights > 0, torch.inf).amin(-2, keepdim=True)).clamp_(min=0)
+    logs.sub_(logs.nan_to_num(neginf=torch.inf).amin(-2, keepdim=True)).clamp_(min=0)
     most = -_PREFERENCE * math.log2(torch.finfo(weights.dtype).eps)
-    return logs.mul_(most / logs.amax(-2, keepdim=True).clamp_(min=most)).round_().exp2_()
+    return logs.div_(logs.amax(-2, keepdim=True).div_(most).clamp_(min=1)).round_().exp2_()
+
+
+def _leading(weights: Tensor, kept: Tensor) -> Tensor:
+    """Those of the pivot rows, as a row."""
+    return weights[..., : kept.shape[-1], :].mT
 
 
 def _square(tall: Tensor) -> Tensor:

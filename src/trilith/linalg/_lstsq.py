@@ -1,9 +1,8 @@
 """Least squares at any rank, by the QR factorisations of two factors that have full rank."""
 
 import math
-from collections.abc import Sequence
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,16 +13,17 @@ from trilith._tensor.dtypes import WIDE_TYPES
 from trilith._tensor.layouts import distinct_members
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import note, only_reads
+from trilith._torch.internals import is_plain_call
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._formulas import constant_factors, minus, outer_operands, product
 from trilith.linalg._general import is_taken_for_vectors
-from trilith.linalg._graded import PivotedQr, graded_qr, unweighted_qr
-from trilith.linalg._rank import rank_factors
+from trilith.linalg._graded import PivotedQr
+from trilith.linalg._pinv import largest_entries
+from trilith.linalg._rank import factors_as_given, factors_in_any_units
 from trilith.linalg._solves import as_right_hand_side, solution_of
 
-_SIDES, _SIDE = ("left", "right", "spare"), len(PivotedQr._fields)
 _NOISE, _MOST_NOISE = 64, 0.02  # by which two solutions' fits may differ: in eps of their terms, and as a share of b
-_SAME_SOLUTION = 1e-3  # relative; a repeat of a call is far closer, and the spare solution far from it
+_MOST_GROWTH = 4  # of the shortest solution's terms over the spare one's, before their roundings count against it
 
 
 class LstsqResult(NamedTuple):
@@ -54,145 +54,229 @@ def lstsq(A: Array, B: Array, rcond: float | None = None) -> LstsqResult:
     are_vectors, (rows, columns) = is_taken_for_vectors(given.shape, a), a.shape[-2:]
     b = as_right_hand_side(given[..., None] if are_vectors else given, "A", a.mT)
     note(None)
-    share = None if rcond is None else torch.finfo(a.dtype).eps if rcond < 0 else float(rcond)
-    *factors, values, rank = constant_factors(_FACTORED, a, share)
-    x = _BY_PSEUDOINVERSE(a, b, rank[..., None, None], *factors)
-    residuals = _squared_residuals(a, x, b) if rows > columns else a.new_empty(0)
-    values = a.new_empty(0) if rcond is None else values.contiguous()
-    return LstsqResult(x[..., 0] if are_vectors else x, residuals, rank, values)
+    if rcond is None:
+        *factors, rank = constant_factors(_IN_ANY_UNITS, a)
+        x, values = _CHOSEN(a, b, rank[..., None, None], *factors)[0], a.new_empty(0)
+    else:
+        *factors, values, rank = constant_factors(_AS_GIVEN, a, torch.finfo(a.dtype).eps if rcond < 0 else float(rcond))
+        x = _SHORTEST(a, b, rank[..., None, None], *factors)
+    residuals = _RESIDUALS(a, b, x) if rows > columns else a.new_empty(0)
+    return LstsqResult(x[..., 0] if are_vectors else x, residuals, rank, values.contiguous())
 
 
-def _squared_residuals(a: Tensor, x: Tensor, b: Tensor) -> Tensor:
-    """Their slope in x is zero. What rounding leaves of it is taken out, since x's own derivative would magnify it."""
-    r = product(a, x) - b
-    slope = product(a.detach().mT, 2 * r.detach()).nan_to_num(0, 0, 0)
-    return r.square().sum(-2) - (slope * (x - x.detach())).sum(-2)
+def _side_layouts(name: str, a: Tensor, length: int, is_graded: bool) -> dict[str, Result]:
+    batch, count = a.shape[:-2], min(a.shape[-2], a.shape[-1])
+    steps = count if is_graded else 0
+    return {
+        f"{name}_pivots": Result((*batch, steps, 1), torch.int32),
+        f"{name}_packed": Result((*batch, length, count), a.dtype, is_column_major=True),
+        f"{name}_tau": Result((*batch, 1, count), a.dtype),
+        f"{name}_lu": Result((*batch, steps, steps), a.dtype, is_column_major=True),
+        f"{name}_scales": Result((*batch, count, 1), a.dtype),
+    }
 
 
-def _factor_layouts(a: Tensor, **_: float | None) -> dict[str, Result]:
+def _factor_layouts(a: Tensor, rcond: float | None = None) -> dict[str, Result]:
     *batch, rows, columns = a.shape
-    count = min(rows, columns)
-
-    def side(name: str, length: int) -> dict[str, Result]:
-        return {
-            f"{name}_scales": Result((*batch, length, 1), a.dtype),
-            f"{name}_pivots": Result((*batch, count, 1), torch.int32),
-            f"{name}_packed": Result((*batch, length, count), a.dtype, is_column_major=True),
-            f"{name}_tau": Result((*batch, 1, count), a.dtype),
-        }
-
-    middle = dict.fromkeys(("middle", "spare_middle"), Result((*batch, count, count), a.dtype))
-    verdict = {"values": Result((*batch, count), a.dtype), "rank": Result(batch, torch.int64)}
-    return side("left", rows) | side("right", columns) | side("spare", columns) | middle | verdict
+    sides = _side_layouts("left", a, rows, rcond is None and rows < columns)
+    sides |= _side_layouts("right", a, columns, rcond is None)
+    if rcond is None:
+        others = _side_layouts("spare", a, columns, False) | {"units": Result((*batch, columns, 1), a.dtype)}
+    else:
+        others = {"values": Result((*batch, min(rows, columns)), a.dtype)}
+    return sides | others | {"rank": Result(batch, torch.int64)}
 
 
-def _factored(a: Tensor, rcond: float | None = None) -> Sequence[Tensor]:
-    """The pseudoinverse is right^+T @ middle @ left^+. With the spare ones, it is shortest in the scaled units."""
+def _factored(a: Tensor, rcond: float | None = None) -> tuple[Tensor, ...]:
     if not a.numel():
-        return tuple(layout.allocate(a).fill_(name != "rank") for name, layout in _factor_layouts(a).items())
-    left, right, kept, values = rank_factors(a, rcond)
-    has_row_weights = rcond is None and a.shape[-2] < a.shape[-1]
-    of_left, left_change = (graded_qr if has_row_weights else unweighted_qr)(left, kept)
-    del left
-    of_spare, spare_change = unweighted_qr(right, kept)
-    of_right, right_change = graded_qr(right, kept) if rcond is None else (map(torch.clone, of_spare), spare_change)
-    factors = *of_left, *of_right, *of_spare, *(product(each.mT, left_change) for each in (right_change, spare_change))
-    return *factors, values[..., 0, :].contiguous(), kept.sum((-2, -1))
+        return tuple(layout.allocate(a).fill_(name != "rank") for name, layout in _factor_layouts(a, rcond).items())
+    return factors_in_any_units(a) if rcond is None else factors_as_given(a, rcond)
 
 
-def _solved(a: Tensor, b: Tensor, rank: Tensor, middle: Tensor, spare_middle: Tensor, **sides: Tensor) -> Tensor:
-    """Among large columns that are nearly dependent, the shortest solution cancels itself. A good fit comes first."""
-    left, right, spare = (PivotedQr(*(sides[f"{side}_{name}"] for name in PivotedQr._fields)) for side in _SIDES)
-    fitted, eps = left.fitted(b), torch.finfo(a.dtype).eps
-    x, safe = right.shortest(product(middle, fitted)), spare.shortest(product(spare_middle, fitted))
-    if not a.numel():
-        return x
-    noise = (_NOISE * eps * product(distinct_members(a).abs(), safe.abs())).amax(-2, True)
-    sizes = b.abs().amax(-2, True)
-    allowed = noise.clamp_(eps ** (1 / 3) * sizes, _MOST_NOISE * sizes)
-    return x.copy_(x.where(product(a, x - safe).abs_().amax(-2, True) <= allowed, safe))
+def _sides(*factors: Tensor) -> list[PivotedQr]:
+    size = len(PivotedQr._fields)
+    return [PivotedQr(*factors[first : first + size]) for first in range(0, len(factors), size)]
 
 
 def _solution_layout(a: Tensor, b: Tensor, **_: Tensor) -> dict[str, Result]:
     return {"out": Result((*solution_of(a, b).shape[:-2], a.shape[-1], b.shape[-1]), b.dtype, is_column_major=True)}
 
 
-class _Pseudoinverse:
-    """Products with it, which are differentiable in the matrix. They never turn to the spare factors by themselves."""
+def _shortest(a: Tensor, b: Tensor, rank: Tensor, **factors: Tensor) -> Tensor:
+    left, right = _sides(*factors.values())
+    return right.shortest(left.fitted(b))
 
-    def __init__(self, a: Tensor, rank: Tensor, *factors: Tensor, is_spare: bool = False) -> None:
-        left, right, spare = (PivotedQr(*factors[first : first + _SIDE]) for first in range(0, 3 * _SIDE, _SIDE))
-        self._a, self._rank, self._left = a, rank, left
-        self._right, self._middle = (spare, factors[-1]) if is_spare else (right, factors[-2])
-        # At full rank a projection is zero, and computing it would only add its rounding errors.
-        self.has_residual, self.has_null_space = rank < a.shape[-2], rank < a.shape[-1]
+
+def _row_layout(a: Tensor, b: Tensor, dtype: torch.dtype) -> Result:
+    return Result((*solution_of(a, b).shape[:-2], b.shape[-1]), dtype)
+
+
+def _chosen(a: Tensor, b: Tensor, rank: Tensor, units: Tensor, **factors: Tensor) -> tuple[Tensor, Tensor]:
+    """The solutions, and which of them are the spare ones: those that are shortest in the columns' own units.
+
+    Among large columns that are nearly dependent, the shortest solution cancels itself. A good fit comes first.
+    """
+    left, right, spare = _sides(*factors.values())
+    x = right.shortest(fitted := left.fitted(b))
+    if not a.numel():
+        return x, _row_layout(a, b, torch.bool).allocate(a).zero_()
+    safe, eps = spare.shortest(fitted).div_(units), torch.finfo(a.dtype).eps
+    terms = product(distinct_members(a).abs(), torch.cat([x, safe], -1).abs_().mul_(eps))
+    roundings, safe_roundings = terms.amax(-2, keepdim=True).tensor_split(2, -1)
+    # The gap is rounded as those terms are, and can come out as zero by chance.
+    gap = largest_entries(product(a, x - safe), (-2,)).clamp_(min=roundings.sub(safe_roundings, alpha=_MOST_GROWTH))
+    sizes = largest_entries(b, (-2,))
+    fits = gap <= (_NOISE * safe_roundings).clamp_(eps ** (1 / 3) * sizes, _MOST_NOISE * sizes)
+    is_spare = (safe_roundings < torch.inf).logical_and_(rank < a.shape[-1]).masked_fill_(fits, False)
+    return torch.where(is_spare, safe, x, out=x), is_spare[..., 0, :]
+
+
+class _Pseudoinverse(NamedTuple):
+    """Of `a = left @ right.mT`. Products with it are differentiable in `a`."""
+
+    a: Tensor
+    rank: Tensor
+    left: PivotedQr
+    right: PivotedQr
 
     def times(self, b: Tensor) -> Tensor:
-        return self._product(self._a, b, self._left, self._right, self._middle)
-
-    def transposed_times(self, b: Tensor) -> Tensor:
-        return self._product(self._a.mT, b, self._right, self._left, self._middle.mT)
-
-    def null_part(self, vectors: Tensor, spanned: Tensor) -> Tensor:
-        """`vectors - spanned` cancels in large columns, so it gives only the derivatives."""
-        plain = vectors - spanned
-        return self._right.complement(vectors.detach(), self._rank) + (plain - plain.detach())
-
-    def misses(self, x: Tensor, b: Tensor) -> Tensor:
-        """A row of flags, for the solutions that came from the spare factors."""
-        x = x.detach()
-        unit = x.abs().sum(-2, keepdim=True)
-        return (self.times(b).detach() - x).abs().sum(-2, keepdim=True) > _SAME_SOLUTION * unit
-
-    def _product(self, a: Tensor, b: Tensor, left: PivotedQr, right: PivotedQr, middle: Tensor) -> Tensor:
-        x: Tensor = _BY_PSEUDOINVERSE(a, b, self._rank, *left, *right, *right, middle, middle)
+        x: Tensor = _SHORTEST(self.a, b, self.rank, *self.left, *self.right)
         return x
 
+    def transposed_times(self, b: Tensor) -> Tensor:
+        return _Pseudoinverse(self.a.mT, self.rank, self.right, self.left).times(b)
 
-def _tangent(tangents: Changes, x: Tensor, a: Tensor, b: Tensor, *rest: Tensor) -> Tensor:
-    """Golub and Pereyra's formula. A spare solution has none in the matrix, since its units move with that."""
-    inverse, (of_a, of_b) = _Pseudoinverse(a, *rest), tangents[:2]
-    is_spare = inverse.misses(x, b)
+    def tangent(self, of_a: Tensor | None, of_b: Tensor | None, b: Tensor, x: Tensor) -> Tensor:
+        """Of x = A^+ b, by Golub and Pereyra's formula."""
+        if of_a is None:
+            return self.times(minus(of_b, None))
+        has_residual, has_null_space = self._has_projections()
+        turn = product(of_a.mT, self.transposed_times(x * has_null_space))
+        tilt = self.transposed_times(product(of_a.mT, (b - product(self.a, x)) * has_residual))
+        within = self.times(minus(of_b, product(of_a, x)) + tilt)
+        return within + self._null_part(turn, self.times(product(self.a, turn)))
+
+    def gradients(self, wanted: Wanted, gradient: Tensor, b: Tensor, x: Tensor) -> tuple[Tensor | None, Tensor]:
+        """The adjoint of `tangent`."""
+        if not wanted[0]:
+            return None, self.transposed_times(gradient)
+        has_residual, has_null_space = self._has_projections()
+        both = self.transposed_times(torch.cat([gradient, x * has_null_space], -1))
+        y = both.narrow(-1, 0, x.shape[-1])
+        left = both, b - product(self.a, x)
+        right = -x, self._null_part(gradient, product(self.a.mT, y)), self.times(y * has_residual)
+        return product(*outer_operands(torch.cat(left, -1), torch.cat(right, -1), self.a)), y
+
+    def _has_projections(self) -> tuple[Tensor, Tensor]:
+        """At full rank one is zero, and computing it would only add its rounding errors."""
+        return self.rank < self.a.shape[-2], self.rank < self.a.shape[-1]
+
+    def _null_part(self, vectors: Tensor, spanned: Tensor) -> Tensor:
+        """`vectors - spanned` cancels in large columns, so it gives only the derivatives."""
+        plain = vectors - spanned
+        return self.right.complement(vectors.detach(), self.rank) + (plain - plain.detach())
+
+
+def _shortest_tangent(tangents: Changes, x: Tensor, a: Tensor, b: Tensor, rank: Tensor, *factors: Tensor) -> Tensor:
+    return _Pseudoinverse(a, rank, *_sides(*factors)).tangent(tangents[0], tangents[1], b, x)
+
+
+def _shortest_gradients(
+    wanted: Wanted, gradient: Tensor, x: Tensor, a: Tensor, b: Tensor, rank: Tensor, *factors: Tensor
+) -> Changes:
+    return _Pseudoinverse(a, rank, *_sides(*factors)).gradients(wanted, gradient, b, x)
+
+
+def _both_inverses(a: Tensor, rank: Tensor, *factors: Tensor) -> tuple[_Pseudoinverse, _Pseudoinverse, Tensor]:
+    """Of `a` and of `a / units.mT`; and the units, as functions of `a`. The spare solution is the second's over them."""
+    (left, right, spare), units = _sides(*factors[:-1]), factors[-1]
+    if is_plain_call(a, units):
+        scaled = (distinct_members(a) / distinct_members(units).mT).expand_as(a)
+    else:
+        squares = (a / units.mT).square().mean(-2)[..., None]
+        units = units * (squares - squares.detach() + 1).sqrt()
+        scaled = a / units.mT
+    return _Pseudoinverse(a, rank, left, right), _Pseudoinverse(scaled, rank, left, spare), units
+
+
+def _chosen_tangent(tangents: Changes, x: Tensor, choice: Tensor, a: Tensor, b: Tensor, *rest: Tensor) -> Any:
+    (of_a, of_b), is_spare = tangents[:2], choice[..., None, :]
+    inverse, scaled, units = _both_inverses(a, *rest)
+    z = x.where(is_spare, 0) * units
     if of_a is None:
-        return (
-            _Pseudoinverse(a, *rest, is_spare=True)
-            .times(side := minus(of_b, None))
-            .where(is_spare, inverse.times(side))
-        )
-    turn = product(of_a.mT, inverse.transposed_times(x * inverse.has_null_space))
-    tilt = inverse.transposed_times(product(of_a.mT, (b - product(a, x)) * inverse.has_residual))
-    within = inverse.times(minus(of_b, product(of_a, x)) + tilt)
-    return (within + inverse.null_part(turn, inverse.times(product(a, turn)))).masked_fill(is_spare, torch.nan)
+        of_z = scaled.tangent(None, of_b, b, z)
+    else:
+        moved = of_a / units.mT
+        growth = (scaled.a * moved).mean(-2, keepdim=True)  # of the units, as a share of them
+        of_z = scaled.tangent(moved - scaled.a * growth, of_b, b, z) - z * growth.mT
+    return torch.where(is_spare, of_z / units, inverse.tangent(of_a, of_b, b, x.masked_fill(is_spare, 0))), None
 
 
-def _gradients(wanted: Wanted, gradient: Tensor, x: Tensor, a: Tensor, b: Tensor, *rest: Tensor) -> Changes:
-    """The adjoint of `_tangent`."""
-    inverse = _Pseudoinverse(a, *rest)
-    is_spare, y = inverse.misses(x, b), inverse.transposed_times(gradient)
-    of_b = _Pseudoinverse(a, *rest, is_spare=True).transposed_times(gradient).where(is_spare, y)
-    if not wanted[0]:
-        return None, of_b
-    first = -y.masked_fill(is_spare & (gradient != 0).any(-2, keepdim=True), torch.nan)
-    left = first, b - product(a, x), inverse.transposed_times(x * inverse.has_null_space)
-    right = x, inverse.times(y * inverse.has_residual), inverse.null_part(gradient, product(a.mT, y))
-    return product(*outer_operands(torch.cat(left, -1), torch.cat(right, -1), a)), of_b
+def _chosen_gradients(
+    wanted: Wanted, gradient: Tensor, x: Tensor, choice: Tensor, a: Tensor, b: Tensor, *rest: Tensor
+) -> Changes:
+    """The adjoint of `_chosen_tangent`."""
+    is_spare = choice[..., None, :]
+    inverse, scaled, units = _both_inverses(a, *rest)
+    z, of_z = x.where(is_spare, 0) * units, gradient.where(is_spare, 0) / units
+    of_scaled, of_spare_b = scaled.gradients(wanted, of_z, b, z)
+    of_a, of_b = inverse.gradients(wanted, gradient.masked_fill(is_spare, 0), b, x.masked_fill(is_spare, 0))
+    if of_a is not None and of_scaled is not None:
+        shrinking = (of_scaled * scaled.a).sum(-2, keepdim=True) + (of_z * z).sum_to_size(units.shape).mT
+        of_a = of_a + (of_scaled - scaled.a * (shrinking / a.shape[-2])) / units.mT
+    return of_a, of_b + of_spare_b
 
 
-_FACTORS = ", ".join(
-    [*(f"Tensor {side}_{name}" for side in _SIDES for name in PivotedQr._fields), "Tensor middle, Tensor spare_middle"]
-)
-_FACTORED = Operation(
-    name="lstsq_factors",
-    schema=f"(Tensor a, float? rcond) -> ({_FACTORS}, Tensor values, Tensor rank)",
+def _residuals_tangent(tangents: Changes, a: Tensor, b: Tensor, x: Tensor) -> Tensor:
+    """Their slope in x is zero. It is left out, since x's own derivative would magnify what rounding leaves of it."""
+    of_a, of_b = tangents[:2]
+    return 2 * ((b - product(a, x)) * minus(of_b, None if of_a is None else product(of_a, x))).sum(-2)
+
+
+def _residuals_gradients(wanted: Wanted, gradient: Tensor, a: Tensor, b: Tensor, x: Tensor) -> Changes:
+    of_b = (b - product(a, x)) * (2 * gradient[..., None, :])
+    return product(*outer_operands(of_b, -x, a)) if wanted[0] else None, of_b
+
+
+def _declared(*sides: str) -> str:
+    return ", ".join(f"Tensor {side}_{name}" for side in sides for name in PivotedQr._fields)
+
+
+_AS_GIVEN = Operation(
+    name="lstsq_factors_as_given",
+    schema=f"(Tensor a, float rcond) -> ({_declared('left', 'right')}, Tensor values, Tensor rank)",
     results=_factor_layouts,
     reference=_factored,
     build=None,
 )
-_BY_PSEUDOINVERSE: Operation = Operation(  # derivatives go to the matrix, and not to its factors
-    name="lstsq",
-    schema=f"(Tensor a, Tensor b, Tensor rank, {_FACTORS}) -> Tensor",
-    results=_solution_layout,
-    reference=_solved,
+_IN_ANY_UNITS = Operation(
+    name="lstsq_factors",
+    schema=f"(Tensor a) -> ({_declared('left', 'right', 'spare')}, Tensor units, Tensor rank)",
+    results=_factor_layouts,
+    reference=_factored,
     build=None,
-    derivatives=Derivatives(lambda x, *given: (x, *given), _gradients, _tangent),
+)
+_SHORTEST: Operation = Operation(  # derivatives go to the matrix, and not to its factors
+    name="lstsq_shortest",
+    schema=f"(Tensor a, Tensor b, Tensor rank, {_declared('left', 'right')}) -> Tensor",
+    results=_solution_layout,
+    reference=_shortest,
+    build=None,
+    derivatives=Derivatives(lambda x, *given: (x, *given), _shortest_gradients, _shortest_tangent),
+)
+_CHOSEN = Operation(
+    name="lstsq",
+    schema=f"(Tensor a, Tensor b, Tensor rank, {_declared('left', 'right', 'spare')}, Tensor units) -> (Tensor, Tensor)",
+    results=lambda a, b, **_: _solution_layout(a, b) | {"is_spare": _row_layout(a, b, torch.bool)},
+    reference=_chosen,
+    build=None,
+    derivatives=Derivatives(lambda results, *given: (*results, *given), _chosen_gradients, _chosen_tangent),
+)
+_RESIDUALS = Operation(
+    name="lstsq_residuals",
+    schema="(Tensor a, Tensor b, Tensor x) -> Tensor",
+    results=lambda a, b, x: {"out": _row_layout(a, b, b.dtype)},
+    reference=lambda a, b, x: product(a, x).sub_(b).square_().sum(-2),
+    build=None,
+    derivatives=Derivatives(lambda _, *given: given, _residuals_gradients, _residuals_tangent),
 )

@@ -97,14 +97,15 @@ def _results(A: Tensor, atol: float | Tensor, rtol: float | Tensor, **_: bool) -
     return {"out": Result((*batch, A.shape[-1], A.shape[-2]), A.dtype), "info": Result(batch, torch.int32)}
 
 
-def _largest_entry(matrices: Tensor) -> Tensor:
-    largest: Tensor = torch.linalg.vector_norm(matrices, torch.inf, (-2, -1), keepdim=True)
+def largest_entries(matrices: Tensor, axes: tuple[int, ...] = (-2, -1)) -> Tensor:
+    """Their magnitudes, with the axes kept."""
+    largest: Tensor = torch.linalg.vector_norm(matrices, torch.inf, axes, keepdim=True)
     return largest
 
 
 def _into_range(a: Tensor) -> Tensor:
     """A power of two for each matrix, after which neither its norm nor a kept value's reciprocal overflows."""
-    limits, largest = torch.finfo(a.dtype), _largest_entry(a)
+    limits, largest = torch.finfo(a.dtype), largest_entries(a)
     scales = torch.ones_like(largest).masked_fill_(largest > limits.max * limits.eps, limits.eps)
     return scales.masked_fill_(largest < 1, limits.eps**-2)
 
@@ -135,7 +136,7 @@ def _change(change: Tensor, a: Tensor, x: Tensor) -> Tensor:
         return _change(change.mT, a.mT, x.mT).mT
     if not x.numel():
         return change.mT * x
-    unit = _largest_entry(x.detach())  # or X X^T would leave the range long before the result does
+    unit = largest_entries(x.detach())  # or X X^T would leave the range long before the result does
     unit = unit.masked_fill(unit == 0, 1)
     a, x, change = a * unit, x / unit, change * unit
     inner = product(x, change)

@@ -1,13 +1,18 @@
-"""A matrix's numerical rank, and two factors that have that many columns."""
+"""A matrix's numerical rank, and the QR of two factors that have that many columns.
+
+The matrices are not empty. One that is not finite gets NaN, and a rank of 0.
+"""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trilith.linalg._formulas import identity_like, product, transposed_if
-from trilith.linalg._graded import Factor
+from trilith.linalg._graded import Factor, PivotedQr, graded_qr, plain_qr
+from trilith.linalg._pinv import largest_entries
 from trilith.linalg._qr import QR
 from trilith.linalg._solves import SOLVE_TRIANGULAR
 from trilith.linalg._svd import SVD
@@ -16,91 +21,116 @@ _ROUNDINGS = 4  # in eps: the entries themselves cannot tell columns apart that 
 _WIDE_ROUNDINGS = 64  # centring leaves a wide matrix's rows dependent, but only to within its means' roundings
 
 
-class RankFactors(NamedTuple):
-    """The matrix is `left @ right.mT`, but for the directions that were dropped."""
+class _Split(NamedTuple):
+    """A tall matrix is `long @ (lengths * short).mT`, but for the directions that were dropped."""
 
-    left: Factor
-    right: Factor
+    long: Tensor
+    short: Tensor
+    lengths: Tensor
+    """A column."""
     kept: Tensor
     """A row of flags, with as many leading ones as the rank."""
     values: Tensor
-    """A row: its singular values, if it was judged as it is."""
+    """A row: the singular values."""
 
 
-class _Scaling(NamedTuple):
-    """The divisors of a matrix's rows and of its columns, each as a column."""
+def factors_as_given(a: Tensor, rcond: float) -> tuple[Tensor, ...]:
+    """The fields of `left` and of `right`, for A = left @ right.mT; its singular values; and its rank."""
+    scale = _powers_of_two(largest_entries(a))
+    long, short, _, kept, values = _split(lambda: _tall(a / scale), torch.ones_like(scale), lambda top: rcond * top)
+    weight, unit = _with_room(scale)
+    of_long, of_short = plain_qr(long, kept), plain_qr(short.mul_(weight), kept)
+    of_short.scales.div_(unit)
+    left, right = (of_short, of_long) if _is_wide(a) else (of_long, of_short)
+    return *left, *right, values.mul_(scale)[..., 0, :], kept.sum((-2, -1))
 
-    rows: Tensor
-    columns: Tensor
-    r: Tensor
-    """Of the result, or of its transpose if that is taller."""
+
+def factors_in_any_units(a: Tensor) -> tuple[Tensor, ...]:
+    """The same without the values. Before the rank come the fields of `right / units`, and that column of units."""
+    scales, lengths, units = _column_sizes(a)
+    left, right, kept = _wide_factors(a, scales) if _is_wide(a) else _tall_factors(a, scales, lengths)
+    weights, unit = _with_room(scales.mT)
+    of_right = graded_qr(right._replace(weights=weights * right.weights), kept)
+    of_right.scales.div_(unit)
+    of_scaled = plain_qr(right.basis.mul_((scales / units).mT.mul_(right.weights)), kept)
+    return *left, *of_right, *of_scaled, units.mT, kept.sum((-2, -1))
 
 
-def rank_factors(a: Tensor, rcond: float | None) -> RankFactors:
-    """For matrices that are not empty. One that is not finite gets NaN, and a rank of 0.
+def _column_sizes(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Three rows: their scales; their norms once they are divided by those; and their root mean squares.
+
+    The first and the last have a floor. Without it, a column that underflows would get an unknown that overflows.
+    """
+    limits, sizes = torch.finfo(a.dtype), largest_entries(a, (-2,))
+    floor = sizes.amax(-1, keepdim=True).clamp_(max=1).mul_(limits.tiny / limits.eps)
+    scales = _powers_of_two(sizes).clamp_(min=floor)
+    lengths = (a / scales).norm(dim=-2, keepdim=True)
+    units = (lengths / math.sqrt(a.shape[-2])).mul_(scales).hypot_(floor.clamp_(min=limits.tiny))
+    return scales, lengths, units.masked_fill_(sizes == 0, limits.max).clamp_(max=limits.max)
+
+
+def _tall_factors(a: Tensor, scales: Tensor, lengths: Tensor) -> tuple[PivotedQr, Factor, Tensor]:
+    """Of `a / scales`; and which of their columns count."""
+    split = _split(lambda: a / scales, lengths, _threshold(a, _ROUNDINGS))
+    return plain_qr(split.long, split.kept), _short_factor(split, split.lengths), split.kept
+
+
+def _wide_factors(a: Tensor, scales: Tensor) -> tuple[PivotedQr, Factor, Tensor]:
+    """The same, for which the rows are scaled too."""
+    scaled = a / scales
+    rows = _powers_of_two(largest_entries(scaled, (-1,)))
+    lengths = scaled.div_(rows).norm(dim=-1, keepdim=True).mT
+    del scaled
+    roundings = max(_ROUNDINGS, min(a.shape[-1], _WIDE_ROUNDINGS))
+    split = _split(lambda: (a / scales).div_(rows).mT, lengths, _threshold(a, roundings))
+    right = Factor(split.long, a.new_ones(()), largest_entries(split.long).mul_(torch.finfo(a.dtype).eps))
+    return graded_qr(_short_factor(split, rows * split.lengths), split.kept), right, split.kept
+
+
+def _threshold(a: Tensor, roundings: int) -> Callable[[Tensor], Tensor]:
+    eps = torch.finfo(a.dtype).eps
+    return lambda largest: (roundings * eps * largest).clamp_(min=math.sqrt(min(a.shape[-2:])) * eps)
+
+
+def _short_factor(split: _Split, weights: Tensor) -> Factor:
+    largest = split.values[..., :1]
+    noise = (largest / split.values.where(split.kept, largest)).mul_(torch.finfo(weights.dtype).eps)
+    return Factor(split.short, weights, noise)
+
+
+def _split(make_tall: Callable[[], Tensor], lengths: Tensor, threshold: Callable[[Tensor], Tensor]) -> _Split:
+    """Judge the rank with the columns divided by `lengths`. The matrix is made twice, since the SVD needs the room.
 
     On constant columns QR's error can be hundreds of eps, and would pass for a singular value. So the values come from
     a second QR, of the matrix times the singular vectors. Its error in a short column is as much smaller.
     """
-    eps, count = torch.finfo(a.dtype).eps, min(a.shape[-2:])
-    rows, columns, r = _equilibrated(a) if rcond is None else _as_given(a)
-    long, short = (columns, rows) if _is_wide(a) else (rows, columns)
+    r = QR(make_tall(), "r")[0]
     # Exact zeros bound the rank, though the vectors' errors give them values.
-    zeros = (r == 0).all(-2, keepdim=True).sum(-1, True).maximum((r.diagonal(0, -2, -1) == 0).any(-1)[..., None, None])
-    may_count = torch.arange(count, device=a.device) < count - zeros
-    lengths = r.norm(dim=-2, keepdim=True).mT if rcond is None else torch.ones_like(short)
-    divisors = lengths.masked_fill(lengths == 0, 1)
-    v = SVD(r.div_(divisors.mT), "reduced")[2]
-    tall = _tall((a / rows).div_(columns.mT))  # made again, since the SVD needed the room
-    r = _r_of(turned := product(tall, v / divisors))
-    values = r.diagonal(dim1=-2, dim2=-1).abs()[..., None, :]
-    largest = values.amax(-1, keepdim=True)
-    roundings = max(_ROUNDINGS, min(a.shape[-1], _WIDE_ROUNDINGS)) if _is_wide(a) else _ROUNDINGS
-    least = (roundings * largest).clamp(min=math.sqrt(count)) * eps if rcond is None else rcond * largest
-    kept = (values > least) & may_count
+    may_count = torch.arange(r.shape[-1], device=r.device) < r.any(-2, keepdim=True).sum(-1, keepdim=True)
+    may_count[..., -1].logical_and_(r.diagonal(dim1=-2, dim2=-1).all(-1, keepdim=True))
+    divisors = lengths.clamp(min=1)  # only a column under the floor is shorter
+    v = SVD(r.div_(divisors), "reduced")[2]
+    tall = make_tall()
+    r = QR(turned := product(tall, v / divisors.mT), "r")[0]
+    values = r.diagonal(dim1=-2, dim2=-1)[..., None, :].abs().mul_(may_count)
+    least = threshold(values.amax(-1, keepdim=True))
+    kept = values > least
     # A dropped column's part along the kept ones is the error of its vector, which this takes out.
-    v = product(v, SOLVE_TRIANGULAR(r.where(kept & kept.mT, identity_like(r)), r * kept.mT, True, True, False).mT)
+    r = SOLVE_TRIANGULAR(r.where(kept & kept.mT, identity := identity_like(r)), r.mul_(kept.mT), True, True, False)
+    v = product(v, r.mT)
+    del r
     values, order = values.sort(dim=-1, descending=True, stable=True)  # the first QR's error can outrank a real value
-    kept = (values > least) & may_count
+    kept = values > least
     is_full = kept[..., -1:]  # then the matrix itself is one factor, and nothing has been rounded
-    turned = tall.where(is_full, turned.take_along_dim(order, -1).mul_(kept))
-    v = identity_like(v).where(is_full, v.take_along_dim(order, -1))
-    weights, unit = _with_room(short)
-    first = Factor(turned, *_with_room(long), eps * _largest(turned, (-2, -1)))
-    second = Factor(v, weights * lengths.masked_fill(is_full, 1), unit, eps * largest / values.where(kept, largest))
-    left, right = (second, first) if _is_wide(a) else (first, second)
-    return RankFactors(left, right, kept, values * short.mT)
+    torch.where(is_full, tall, turned.gather(-1, order.expand_as(turned)).mul_(kept), out=turned)
+    torch.where(is_full, identity, v.gather(-1, order.expand_as(v)), out=v)
+    return _Split(turned, v, divisors.mul_(lengths.sign()).masked_fill_(is_full, 1).mT, kept, values)
 
 
-def _as_given(a: Tensor) -> _Scaling:
-    """One unit for the whole matrix. It goes to the shorter side, by which the singular values are multiplied."""
-    unit, one = _scales(a, (-2, -1)), a.new_ones(())
-    rows, columns = (unit, one) if _is_wide(a) else (one, unit)
-    return _Scaling(rows.expand_as(a[..., :1]), columns.expand_as(a.mT[..., :1]), _r_of(a / unit))
-
-
-def _equilibrated(a: Tensor) -> _Scaling:
-    """With its columns scaled; and then, if there are fewer of them, its rows."""
-    scaled = a / (units := _scales(a, (-2,)))
-    sizes = _scales(scaled, (-1,)) if _is_wide(a) else torch.ones_like(a[..., :1])
-    return _Scaling(sizes, units.mT, _r_of(scaled.div_(sizes)))
-
-
-def _r_of(a: Tensor) -> Tensor:
-    r: Tensor = QR(_tall(a), "r")[0]
-    return r
-
-
-def _scales(matrices: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Powers of two, near the largest entries. NaN where one is not finite."""
-    sizes = _largest(matrices, axes)
-    scales: Tensor = (sizes / (2 * sizes.frexp().mantissa)).masked_fill(sizes == 0, 1)
+def _powers_of_two(sizes: Tensor) -> Tensor:
+    """Near them; or 1, for zero and what is not finite."""
+    scales: Tensor = (sizes / sizes.frexp().mantissa.mul_(2)).nan_to_num_(1)
     return scales
-
-
-def _largest(matrices: Tensor, axes: tuple[int, ...]) -> Tensor:
-    sizes: Tensor = torch.linalg.vector_norm(matrices, torch.inf, axes, keepdim=True)
-    return sizes
 
 
 def _with_room(weights: Tensor) -> tuple[Tensor, Tensor]:
