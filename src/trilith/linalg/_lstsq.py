@@ -114,21 +114,27 @@ def _row_layout(a: Tensor, b: Tensor, dtype: torch.dtype) -> Result:
 def _chosen(a: Tensor, b: Tensor, rank: Tensor, units: Tensor, **factors: Tensor) -> tuple[Tensor, Tensor]:
     """The solutions, and which of them are the spare ones: those that are shortest in the columns' own units.
 
-    Among large columns that are nearly dependent, the shortest solution cancels itself. A good fit comes first.
+    Among large columns that are nearly dependent, the shortest solution cancels itself. A good fit comes first. The
+    fits are compared in those units, so that a spare solution that overflows in the caller's lets no bad one pass.
     """
     left, right, spare = _sides(*factors.values())
     x = right.shortest(fitted := left.fitted(b))
     if not a.numel():
         return x, _row_layout(a, b, torch.bool).allocate(a).zero_()
-    safe, eps = spare.shortest(fitted).div_(units), torch.finfo(a.dtype).eps
-    terms = product(distinct_members(a).abs(), torch.cat([x, safe], -1).abs_().mul_(eps))
+    own, safe, scaled, eps = x * units, spare.shortest(fitted), _scaled(a, units), torch.finfo(a.dtype).eps
+    gap = largest_entries(product(scaled, own - safe), (-2,))
+    terms = product(scaled.abs_(), torch.cat([own, safe], -1).abs_().mul_(eps))
     roundings, safe_roundings = terms.amax(-2, keepdim=True).tensor_split(2, -1)
     # The gap is rounded as those terms are, and can come out as zero by chance.
-    gap = largest_entries(product(a, x - safe), (-2,)).clamp_(min=roundings.sub(safe_roundings, alpha=_MOST_GROWTH))
+    gap.clamp_(min=roundings.sub(safe_roundings, alpha=_MOST_GROWTH))
     sizes = largest_entries(b, (-2,))
     fits = gap <= (_NOISE * safe_roundings).clamp_(eps ** (1 / 3) * sizes, _MOST_NOISE * sizes)
     is_spare = (safe_roundings < torch.inf).logical_and_(rank < a.shape[-1]).masked_fill_(fits, False)
-    return torch.where(is_spare, safe, x, out=x), is_spare[..., 0, :]
+    return torch.where(is_spare, safe.div_(units), x, out=x), is_spare[..., 0, :]
+
+
+def _scaled(a: Tensor, units: Tensor) -> Tensor:
+    return distinct_members(a) / distinct_members(units).mT
 
 
 class _Pseudoinverse(NamedTuple):
@@ -188,10 +194,10 @@ def _shortest_gradients(
 
 
 def _both_inverses(a: Tensor, rank: Tensor, *factors: Tensor) -> tuple[_Pseudoinverse, _Pseudoinverse, Tensor]:
-    """Of `a` and of `a / units.mT`; and the units, as functions of `a`. The spare solution is the second's over them."""
+    """Of `a` and of `a / units.mT`; and those units, which a second derivative follows as `a` moves."""
     (left, right, spare), units = _sides(*factors[:-1]), factors[-1]
     if is_plain_call(a, units):
-        scaled = (distinct_members(a) / distinct_members(units).mT).expand_as(a)
+        scaled = _scaled(a, units).expand_as(a)
     else:
         squares = (a / units.mT).square().mean(-2)[..., None]
         units = units * (squares - squares.detach() + 1).sqrt()

@@ -20,14 +20,18 @@ from trilith.linalg._svd import SVD
 _ROUNDINGS = 4  # in eps: the entries themselves cannot tell columns apart that are closer
 _WIDE_ROUNDINGS = 64  # centring leaves a wide matrix's rows dependent, but only to within its means' roundings
 
+_Threshold = Callable[[Tensor], Tensor]
+"""From the largest singular value, to the largest that counts as zero."""
+
 
 class _Split(NamedTuple):
-    """A tall matrix is `long @ (lengths * short).mT`, but for the directions that were dropped."""
+    """A tall matrix is `long @ short.mT`, but for the directions that were dropped.
+
+    Below full rank, it is the matrix with its columns divided by their lengths.
+    """
 
     long: Tensor
     short: Tensor
-    lengths: Tensor
-    """A column."""
     kept: Tensor
     """A row of flags, with as many leading ones as the rank."""
     values: Tensor
@@ -37,7 +41,7 @@ class _Split(NamedTuple):
 def factors_as_given(a: Tensor, rcond: float) -> tuple[Tensor, ...]:
     """The fields of `left` and of `right`, for A = left @ right.mT; its singular values; and its rank."""
     scale = _powers_of_two(largest_entries(a))
-    long, short, _, kept, values = _split(lambda: _tall(a / scale), torch.ones_like(scale), lambda top: rcond * top)
+    long, short, kept, values = _split(lambda: _tall(a / scale), None, lambda largest: rcond * largest)
     weight, unit = _with_room(scale)
     of_long, of_short = plain_qr(long, kept), plain_qr(short.mul_(weight), kept)
     of_short.scales.div_(unit)
@@ -62,7 +66,7 @@ def _column_sizes(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     The first and the last have a floor. Without it, a column that underflows would get an unknown that overflows.
     """
     limits, sizes = torch.finfo(a.dtype), largest_entries(a, (-2,))
-    floor = sizes.amax(-1, keepdim=True).clamp_(max=1).mul_(limits.tiny / limits.eps)
+    floor = sizes.amax(-1, keepdim=True).mul_(limits.eps**2).clamp_(max=limits.tiny / limits.eps)
     scales = _powers_of_two(sizes).clamp_(min=floor)
     lengths = (a / scales).norm(dim=-2, keepdim=True)
     units = (lengths / math.sqrt(a.shape[-2])).mul_(scales).hypot_(floor.clamp_(min=limits.tiny))
@@ -71,8 +75,8 @@ def _column_sizes(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _tall_factors(a: Tensor, scales: Tensor, lengths: Tensor) -> tuple[PivotedQr, Factor, Tensor]:
     """Of `a / scales`; and which of their columns count."""
-    split = _split(lambda: a / scales, lengths, _threshold(a, _ROUNDINGS))
-    return plain_qr(split.long, split.kept), _short_factor(split, split.lengths), split.kept
+    split, right = _split_by_lengths(lambda: a / scales, lengths, _threshold(a, _ROUNDINGS))
+    return plain_qr(split.long, split.kept), right, split.kept
 
 
 def _wide_factors(a: Tensor, scales: Tensor) -> tuple[PivotedQr, Factor, Tensor]:
@@ -82,24 +86,28 @@ def _wide_factors(a: Tensor, scales: Tensor) -> tuple[PivotedQr, Factor, Tensor]
     lengths = scaled.div_(rows).norm(dim=-1, keepdim=True).mT
     del scaled
     roundings = max(_ROUNDINGS, min(a.shape[-1], _WIDE_ROUNDINGS))
-    split = _split(lambda: (a / scales).div_(rows).mT, lengths, _threshold(a, roundings))
+    split, left = _split_by_lengths(lambda: (a / scales).div_(rows).mT, lengths, _threshold(a, roundings))
+    left.weights.mul_(rows)
     right = Factor(split.long, a.new_ones(()), largest_entries(split.long).mul_(torch.finfo(a.dtype).eps))
-    return graded_qr(_short_factor(split, rows * split.lengths), split.kept), right, split.kept
+    return graded_qr(left, split.kept), right, split.kept
 
 
-def _threshold(a: Tensor, roundings: int) -> Callable[[Tensor], Tensor]:
+def _threshold(a: Tensor, roundings: int) -> _Threshold:
     eps = torch.finfo(a.dtype).eps
     return lambda largest: (roundings * eps * largest).clamp_(min=math.sqrt(min(a.shape[-2:])) * eps)
 
 
-def _short_factor(split: _Split, weights: Tensor) -> Factor:
+def _split_by_lengths(make_tall: Callable[[], Tensor], lengths: Tensor, threshold: _Threshold) -> tuple[_Split, Factor]:
+    """Also the short factor, with the weights that restore those lengths."""
+    divisors = lengths.clamp(min=1)  # only a column under the floor is shorter
+    split = _split(make_tall, divisors, threshold)
     largest = split.values[..., :1]
-    noise = (largest / split.values.where(split.kept, largest)).mul_(torch.finfo(weights.dtype).eps)
-    return Factor(split.short, weights, noise)
+    noise = (largest / split.values.where(split.kept, largest)).mul_(torch.finfo(lengths.dtype).eps)
+    return split, Factor(split.short, divisors.mul_(lengths.sign()).masked_fill_(split.kept[..., -1:], 1).mT, noise)
 
 
-def _split(make_tall: Callable[[], Tensor], lengths: Tensor, threshold: Callable[[Tensor], Tensor]) -> _Split:
-    """Judge the rank with the columns divided by `lengths`. The matrix is made twice, since the SVD needs the room.
+def _split(make_tall: Callable[[], Tensor], lengths: Tensor | None, threshold: _Threshold) -> _Split:
+    """Judge the rank with the columns divided by any `lengths`. The matrix is made twice, as the SVD needs the room.
 
     On constant columns QR's error can be hundreds of eps, and would pass for a singular value. So the values come from
     a second QR, of the matrix times the singular vectors. Its error in a short column is as much smaller.
@@ -108,15 +116,14 @@ def _split(make_tall: Callable[[], Tensor], lengths: Tensor, threshold: Callable
     # Exact zeros bound the rank, though the vectors' errors give them values.
     may_count = torch.arange(r.shape[-1], device=r.device) < r.any(-2, keepdim=True).sum(-1, keepdim=True)
     may_count[..., -1].logical_and_(r.diagonal(dim1=-2, dim2=-1).all(-1, keepdim=True))
-    divisors = lengths.clamp(min=1)  # only a column under the floor is shorter
-    v = SVD(r.div_(divisors), "reduced")[2]
+    v = SVD(r if lengths is None else r.div_(lengths), "reduced")[2]
     tall = make_tall()
-    r = QR(turned := product(tall, v / divisors.mT), "r")[0]
+    r = QR(turned := product(tall, v if lengths is None else v / lengths.mT), "r")[0]
     values = r.diagonal(dim1=-2, dim2=-1)[..., None, :].abs().mul_(may_count)
     least = threshold(values.amax(-1, keepdim=True))
     kept = values > least
     # A dropped column's part along the kept ones is the error of its vector, which this takes out.
-    r = SOLVE_TRIANGULAR(r.where(kept & kept.mT, identity := identity_like(r)), r.mul_(kept.mT), True, True, False)
+    r = SOLVE_TRIANGULAR(r.mul_(kept.mT).where(kept, identity := identity_like(r)), r, True, True, False)
     v = product(v, r.mT)
     del r
     values, order = values.sort(dim=-1, descending=True, stable=True)  # the first QR's error can outrank a real value
@@ -124,7 +131,7 @@ def _split(make_tall: Callable[[], Tensor], lengths: Tensor, threshold: Callable
     is_full = kept[..., -1:]  # then the matrix itself is one factor, and nothing has been rounded
     torch.where(is_full, tall, turned.gather(-1, order.expand_as(turned)).mul_(kept), out=turned)
     torch.where(is_full, identity, v.gather(-1, order.expand_as(v)), out=v)
-    return _Split(turned, v, divisors.mul_(lengths.sign()).masked_fill_(is_full, 1).mT, kept, values)
+    return _Split(turned, v, kept, values)
 
 
 def _powers_of_two(sizes: Tensor) -> Tensor:

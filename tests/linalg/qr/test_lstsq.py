@@ -218,7 +218,7 @@ def check_fit(a, b, device, slack):
         trilith.lstsq(a.to(device), b.to(device)).solution.cpu(),
         torch.linalg.lstsq(a / sizes, b, driver="gelsd").solution / sizes.mT,
     )
-    ours, theirs = ((a.double() @ x.double() - b).norm(dim=-2) / b.double().norm(dim=-2) for x in solutions)
+    ours, theirs = (misfits(a, x, b) for x in solutions)
     assert (ours <= 3 * theirs + slack).all()
 
 
@@ -228,6 +228,54 @@ def test_polynomials_that_are_singular_to_working_precision_fit(quick_device, dt
     t = torch.rand(100, shape[0], 1, dtype=torch.float64)
     a, b = points(t) ** torch.arange(shape[1]), torch.sin(6 * t) + 0.01 * torch.randn_like(t)
     check_fit(a.to(dtype), b.to(dtype), quick_device, 0.2)
+
+
+def polynomials(points, shape, dtype, noise=0.01, draws=200):
+    t = torch.rand(draws, shape[0], 1, dtype=torch.float64)
+    return (points(t) ** torch.arange(shape[1])).to(dtype), (torch.sin(6 * t) + noise * torch.randn_like(t)).to(dtype)
+
+
+def misfits(a, x, b):
+    return (a.double() @ x.cpu().double() - b).norm(dim=-2) / b.double().norm(dim=-2)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((6, 12), torch.float32), ((12, 30), torch.float64)], ids=str)
+def test_a_shortest_solution_that_cancels_does_not_pass_by_chance(quick_device, shape, dtype):
+    check_fit(*polynomials(lambda t: 10 ** (3 * t - 2), shape, dtype, draws=1000), quick_device, 0.1)
+
+
+@pytest.mark.parametrize(("end", "size"), [(1e-1, 1), (1e-2, 1), (1e-4, 1), (1e-1, 1e-10), (1e-4, 1e-10)])
+@pytest.mark.parametrize("shape", [(24, 40), (20, 20), (40, 24)], ids=str)
+def test_polynomials_whose_columns_underflow_fit(any_device, shape, end, size):
+    a, b = polynomials(lambda t: end * t, shape, torch.float32, draws=3)
+    a *= size
+    assert (misfits(a, trilith.lstsq(a.to(any_device), b.to(any_device)).solution, b) < 0.05).all()
+
+
+def test_a_bad_fit_does_not_stand_in_for_a_solution_that_overflows(quick_device):
+    a, b = polynomials(lambda t: 0.1 * t, (24, 40), torch.float32)
+    x = trilith.lstsq(a.to(quick_device), 1e15 * b.to(quick_device)).solution
+    assert (misfits(a, x, 1e15 * b)[x.isfinite().all(-2).cpu()] < 0.05).all()
+
+
+def test_a_shortest_solution_that_fits_is_kept_where_the_other_overflows(any_device):
+    a = torch.randn(9, 1, device=any_device) * torch.tensor([1, 2.0**-90], device=any_device)
+    assert trilith.lstsq(a, 2.0**60 * a[:, 0]).solution.tolist() == pytest.approx([2.0**60, 2.0**-30], rel=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(6, 12), (8, 10), (12, 16), (12, 30)], ids=str)
+@pytest.mark.parametrize("points", [lambda t: t, lambda t: 2 * t - 1, lambda t: 2 * t, lambda t: 1 + 2 * t])
+def test_wide_polynomials_fit_exact_data_as_closely_as_by_gelsd(quick_device, dtype, shape, points):
+    a, b = polynomials(points, shape, dtype, noise=0)
+    ours = misfits(a, trilith.lstsq(a.to(quick_device), b.to(quick_device)).solution, b)
+    theirs = misfits(a, torch.linalg.lstsq(a, b, driver="gelsd").solution, b)
+    assert ours.mean() <= 2 * theirs.mean() + 16 * torch.finfo(dtype).eps
+
+
+def test_a_column_near_the_end_of_the_range_still_counts(any_device):
+    a, b, units = torch.randn(50, 3), torch.randn(50, 1), torch.tensor([1, 1e-35, 1])
+    x = trilith.lstsq((a * units).to(any_device), b.to(any_device)).solution.cpu()
+    assert_close(x * units[:, None], torch.linalg.lstsq(a, b, driver="gels").solution)
 
 
 @pytest.mark.parametrize("end", [0.1, 1, 10, 100])
@@ -345,7 +393,54 @@ def test_derivatives_are_those_of_the_solution_that_is_returned():
     x = trilith.lstsq(a, b).solution
     of_a, of_b = torch.autograd.grad(x, (a, b), x)
     assert_close((of_b * b).sum((1, 2)), x.square().sum((1, 2)), rtol=0.05, atol=0)
-    assert of_a.isnan().any()
+    assert of_a.isfinite().all()
+
+
+def timestamps(shape, ratio):
+    """Two factors, whose product has two large columns and their small difference. Also two right-hand sides."""
+    left, right = normal(shape[0], 3), normal(3, shape[1])
+    right[:, :3] = torch.tensor([[ratio, ratio, 0], [0, 1, 1], [0, 0, 0]])
+    right[1, 3:] = 0
+    return left, right, normal(shape[0], 2)
+
+
+def shortest_in_scaled_units(a, b):
+    norms = a.norm(dim=-2, keepdim=True)
+    return torch.linalg.pinv(a / norms, rtol=1e-10) @ b / norms.mT
+
+
+@pytest.mark.parametrize("shape", [(7, 5), (4, 6)], ids=str)
+def test_derivatives_of_the_solution_that_is_shortest_in_scaled_units(shape):
+    left, right, b = timestamps(shape, 2.0**42)
+    norms = (left @ right).norm(dim=0)
+
+    def solution(left, units, b):
+        return trilith.lstsq(left @ right * units, b).solution * norms[:, None]
+
+    inputs = [x.requires_grad_() for x in (left, torch.ones_like(norms), b)]
+    assert_close(solution(*inputs), shortest_in_scaled_units(left @ right / norms, b))
+    assert gradcheck(solution, inputs, check_forward_ad=True, check_batched_grad=False)
+    assert gradgradcheck(solution, inputs, check_fwd_over_rev=True)
+
+
+@pytest.mark.parametrize("jacobian", [torch.func.jacrev, torch.func.jacfwd])
+@pytest.mark.parametrize("shape", [(7, 5), (4, 6)], ids=str)
+def test_each_right_hand_side_has_the_derivative_of_its_own_choice(quick_device, shape, jacobian):
+    left, right, b = timestamps(shape, 2.0**42)
+    a, b = left @ right, torch.stack([b[:, 0], left[:, 0]], -1)  # the large columns fit the second without cancelling
+    norms = a.norm(dim=0)
+
+    def slopes(solve, b):
+        return jacobian(lambda scaled: solve(scaled * norms.to(b), b) * norms.to(b)[:, None])((a / norms).to(b))
+
+    def ours(b):
+        return slopes(lambda *x: trilith.lstsq(*x).solution, b.to(quick_device)).cpu()
+
+    spare, shortest = ours(b).split(1, 1)
+    assert_close(spare, slopes(shortest_in_scaled_units, b[:, :1]))
+    # Its condition number is that ratio, so rounding leaves it only a few digits.
+    assert (shortest - ours(b[:, 1:])).norm() < 0.01 * shortest.norm()
+    assert shortest.norm() > 1e6 * slopes(shortest_in_scaled_units, b[:, 1:]).norm()
 
 
 def test_centred_data_with_more_features_than_rows(quick_device):
