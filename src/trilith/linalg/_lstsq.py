@@ -156,31 +156,39 @@ class _Pseudoinverse(NamedTuple):
         """Of x = A^+ b, by Golub and Pereyra's formula."""
         if of_a is None:
             return self.times(minus(of_b, None))
-        has_residual, has_null_space = self._has_projections()
-        turn = product(of_a.mT, self.transposed_times(x * has_null_space))
-        tilt = self.transposed_times(product(of_a.mT, (b - product(self.a, x)) * has_residual))
+        residual, residual_unit = _normalised(b - product(self.a, x), self.rank < self.a.shape[-2])
+        direction, unit = _normalised(x, self.rank < self.a.shape[-1])
+        turn = product(of_a.mT, self.transposed_times(direction))
+        tilt = self.transposed_times(product(of_a.mT, residual)) * residual_unit
         within = self.times(minus(of_b, product(of_a, x)) + tilt)
-        return within + self._null_part(turn, self.times(product(self.a, turn)))
+        return within + self._null_part(turn, self.times(product(self.a, turn))) * unit
 
     def gradients(self, wanted: Wanted, gradient: Tensor, b: Tensor, x: Tensor) -> tuple[Tensor | None, Tensor]:
         """The adjoint of `tangent`."""
         if not wanted[0]:
             return None, self.transposed_times(gradient)
-        has_residual, has_null_space = self._has_projections()
-        both = self.transposed_times(torch.cat([gradient, x * has_null_space], -1))
+        direction, unit = _normalised(x, self.rank < self.a.shape[-1])
+        both = self.transposed_times(torch.cat([gradient, direction], -1))
         y = both.narrow(-1, 0, x.shape[-1])
-        left = both, b - product(self.a, x)
-        right = -x, self._null_part(gradient, product(self.a.mT, y)), self.times(y * has_residual)
+        y_direction, y_unit = _normalised(y, self.rank < self.a.shape[-2])
+        left = both, (b - product(self.a, x)) * y_unit
+        right = -x, self._null_part(gradient, product(self.a.mT, y)) * unit, self.times(y_direction)
         return product(*outer_operands(torch.cat(left, -1), torch.cat(right, -1), self.a)), y
-
-    def _has_projections(self) -> tuple[Tensor, Tensor]:
-        """At full rank one is zero, and computing it would only add its rounding errors."""
-        return self.rank < self.a.shape[-2], self.rank < self.a.shape[-1]
 
     def _null_part(self, vectors: Tensor, spanned: Tensor) -> Tensor:
         """`vectors - spanned` cancels in large columns, so it gives only the derivatives."""
         plain = vectors - spanned
         return self.right.complement(vectors.detach(), self.rank) + (plain - plain.detach())
+
+
+def _normalised(vectors: Tensor, is_needed: Tensor) -> tuple[Tensor, Tensor]:
+    """Over their sizes, and those; or a term with two pseudoinverses would leave the range long before the result.
+
+    At full rank such a term is zero, and is not needed: computing it would only add its rounding errors.
+    """
+    sizes = vectors.detach().abs().sum(-2, keepdim=True)
+    sizes = sizes.masked_fill(sizes == 0, 1)
+    return vectors / sizes * is_needed, sizes * is_needed
 
 
 def _shortest_tangent(tangents: Changes, x: Tensor, a: Tensor, b: Tensor, rank: Tensor, *factors: Tensor) -> Tensor:
@@ -248,6 +256,7 @@ def _declared(*sides: str) -> str:
     return ", ".join(f"Tensor {side}_{name}" for side in sides for name in PivotedQr._fields)
 
 
+_WITH_SPARE = f"{_declared('left', 'right', 'spare')}, Tensor units"
 _AS_GIVEN = Operation(
     name="lstsq_factors_as_given",
     schema=f"(Tensor a, float rcond) -> ({_declared('left', 'right')}, Tensor values, Tensor rank)",
@@ -257,7 +266,7 @@ _AS_GIVEN = Operation(
 )
 _IN_ANY_UNITS = Operation(
     name="lstsq_factors",
-    schema=f"(Tensor a) -> ({_declared('left', 'right', 'spare')}, Tensor units, Tensor rank)",
+    schema=f"(Tensor a) -> ({_WITH_SPARE}, Tensor rank)",
     results=_factor_layouts,
     reference=_factored,
     build=None,
@@ -272,7 +281,7 @@ _SHORTEST: Operation = Operation(  # derivatives go to the matrix, and not to it
 )
 _CHOSEN = Operation(
     name="lstsq",
-    schema=f"(Tensor a, Tensor b, Tensor rank, {_declared('left', 'right', 'spare')}, Tensor units) -> (Tensor, Tensor)",
+    schema=f"(Tensor a, Tensor b, Tensor rank, {_WITH_SPARE}) -> (Tensor, Tensor)",
     results=lambda a, b, **_: _solution_layout(a, b) | {"is_spare": _row_layout(a, b, torch.bool)},
     reference=_chosen,
     build=None,

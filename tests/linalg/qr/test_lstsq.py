@@ -382,6 +382,29 @@ def test_gradients_beside_a_null_space_in_mixed_units(any_device):
     assert ((gradients(a, b) - exact).norm(dim=-2) < 1e-3 * exact.norm(dim=-2)).all()
 
 
+@pytest.mark.parametrize("rcond", [None, 1e-5])
+@pytest.mark.parametrize(("a_bits", "b_bits"), [(-80, 0), (80, 0), (-80, -80), (80, 80)])
+@pytest.mark.parametrize("shape", [(6, 4), (4, 6)], ids=str)
+def test_derivatives_are_in_range_where_the_true_ones_are(quick_device, shape, a_bits, b_bits, rcond):
+    a, b = (integers(shape[0], 2) @ integers(2, shape[1])).float(), torch.randn(shape[0], 1)
+    a, b, of_a, of_x = (each.to(quick_device) for each in (a, b, torch.randn(shape), torch.randn(shape[1], 1)))
+
+    def derivatives(a_unit, b_unit):
+        def solution(a):
+            return trilith.lstsq(a * a_unit, b * b_unit, rcond).solution * (a_unit / b_unit)
+
+        return torch.func.jvp(solution, (a,), (of_a,))[1], *torch.func.vjp(solution, a)[1](of_x)
+
+    assert_close(derivatives(2.0**a_bits, 2.0**b_bits), derivatives(1, 1))
+
+
+@pytest.mark.parametrize("shape", [(12, 16), (24, 40), (40, 24)], ids=str)
+def test_polynomials_whose_columns_underflow_have_gradients(quick_device, shape):
+    a, b = (each.to(quick_device) for each in polynomials(lambda t: 0.01 * t, shape, torch.float32, draws=20))
+    x = trilith.lstsq(a.requires_grad_(), b).solution
+    assert torch.autograd.grad((a @ x).sum(), a)[0].isfinite().all()
+
+
 def test_the_second_derivative_of_the_residuals():
     inputs = [x.requires_grad_() for x in (normal(6, 3), normal(6, 2))]
     assert gradgradcheck(lambda *x: trilith.lstsq(*x).residuals, inputs, check_fwd_over_rev=True)
