@@ -82,7 +82,9 @@ def test_larger_hard_systems_with_a_lone_vector(kind, n):
         assert_solves_one_by_one(name, factor, given)
 
 
-@pytest.mark.parametrize(("factor_scale", "b_scale"), [(1e25, 1e35), (1e-25, 1e-33), (1e-35, 1e-30), (1, 1e-34)])
+@pytest.mark.parametrize(
+    ("factor_scale", "b_scale"), [(1e25, 1e35), (1e-25, 1e-33), (1e-35, 1e-30), (1, 1e-34), (1e-10, 1e-35)]
+)
 @pytest.mark.usefixtures("tile")
 def test_the_ends_of_the_range(device, factor_scale, b_scale):
     factor = (factors(n=N) * factor_scale).to(device, torch.float32)

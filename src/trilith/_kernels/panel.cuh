@@ -143,7 +143,7 @@ struct BlockRow {
 
 // What a 1 stands for in the packed blocks of a scaled matrix.
 struct ScaledUnits {
-  static constexpr bool kLetSmallTermsWait = !FEW_REGISTERS;
+  static constexpr bool kLetSmallTermsWait = !FEW_REGISTERS, kMayBeTiny = false;
 
   Real of_own(int, int, int) const { return kScaledUnit; }
   Real of_above(int) const { return kScaledUnit; }
@@ -187,9 +187,13 @@ template <class Units, bool kKeepsLowByLow> struct ColumnUpdate {
     UNROLLED for (int i = 0; i < 2; ++i) add_small_terms(small[i], lefts[i], right, kKeepsLowByLow);
     UNROLLED for (int i = 0; i < 2; ++i) {
       const auto factor_of = [&](int r) { return -units.of_own(i, fragment_row(r), k) * units.of_above(k); };
-      add_times_each(blocks[i], unbiased(large[i]), factor_of);
-      if (IS_SPLIT && (is_last || !Units::kLetSmallTermsWait))
-        add_times_each(blocks[i], small[i], [&](int r) { return factor_of(r) * kLowUnit; }), small[i] = {};
+      const bool takes_small = IS_SPLIT && (is_last || !Units::kLetSmallTermsWait);
+      Fragment terms = unbiased(large[i]);
+      if (takes_small && Units::kMayBeTiny) add_times(terms, small[i], kLowUnit);  // the factor times that may vanish
+      add_times_each(blocks[i], terms, factor_of);
+      if (takes_small && !Units::kMayBeTiny)
+        add_times_each(blocks[i], small[i], [&](int r) { return factor_of(r) * kLowUnit; });
+      if (takes_small) small[i] = {};
     }
   }
 

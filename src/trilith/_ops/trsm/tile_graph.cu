@@ -120,7 +120,7 @@ constexpr Real kFirstUnit = 0x1p-49;  // it may go with any other, and few entri
 
 // What a 1 stands for in a warp's two rows of a tile of x, and in the factor's row that follows a triangle.
 struct TileUnits {
-  static constexpr bool kLetSmallTermsWait = false;
+  static constexpr bool kLetSmallTermsWait = false, kMayBeTiny = true;
 
   const Real (*of_slabs)[kTile];
   int first_vector;
