@@ -59,6 +59,19 @@ def test_a_nan_that_looks_like_an_unwritten_slab_is_reported(device, dtype, use_
     assert trilith.cholesky_ex(a).info == 131
 
 
+@pytest.mark.parametrize("device", ["emulator"], indirect=True)
+def test_a_late_flag_for_leading_slabs_hangs_nothing(device, use_graph):
+    """The diagonal tile needs only their data, so it could raise its row's flag first, and see it lowered again."""
+    use_graph(64, is_chain_bound=True)
+    a = damped_gram(n=310).float()
+    expected = trilith.cholesky(a)
+    before_last_flag = "if (task.is_diagonal()) report_failure(graph, shared, task);"
+    delay = "else for (int turn = 0; turn < 300; ++turn) load_relaxed(&shared.failure);"
+    launcher.current.plant(before_last_flag, before_last_flag + delay)
+    for _ in range(3):
+        assert torch.equal(trilith.cholesky(a), expected)
+
+
 @pytest.mark.parametrize("tile", [64, 128])
 def test_in_place_in_either_triangle(device, dtype, use_graph, tile):
     use_graph(tile, is_chain_bound=True)

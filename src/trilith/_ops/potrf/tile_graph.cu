@@ -171,7 +171,8 @@ struct Consumer {
 
   void factor() const {
     const int side = min(kTileBlocks, divide_up(graph.problem.n, kBlock) - task.first_slab());
-    const DiagonalSquare square = {shared.tile, shared.forms, shared.scales, side, shared.failure, graph.leading_slabs(task)};
+    const int leading = graph.leading_slabs(task);
+    const DiagonalSquare square = {shared.tile, shared.forms, shared.scales, side, shared.failure, leading};
     Slot* copy = graph.diagonal_slots(task.matrix, task.row);
     const auto share_row = [&](int row, int column, const PackedRow& packed) {
       store_packed(row_of(copy, row)[column], packed);
@@ -210,10 +211,14 @@ inline void report_failure(const CholeskyGraph& graph, SharedStorage& shared, Ch
 inline void signal_progress(const CholeskyGraph& graph, SharedStorage& shared, CholeskyTask task, int phase) {
   clear_mirror_image(graph.problem.l.view(task.matrix, graph.problem.n), task);
   bar_sync<kWakeBarrier>(kTileBlocks + 1);
-  if (lane() == 0)
-    shared.scheduler.signal_slabs(phase, graph.finished_slabs(task.matrix, task.row), task.first_slab(), [&] {
-      if (task.is_diagonal()) report_failure(graph, shared, task);
-    });
+  if (lane() > 0) return;
+  Counter& finished = graph.finished_slabs(task.matrix, task.row);
+  // Leading slabs come ahead of their flag. If that were stored after this task's, it would lower the counter.
+  if (graph.leading_slabs(task))
+    while (load_acquire(&finished.value) < task.first_slab()) continue;
+  shared.scheduler.signal_slabs(phase, finished, task.first_slab(), [&] {
+    if (task.is_diagonal()) report_failure(graph, shared, task);
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
