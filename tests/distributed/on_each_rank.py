@@ -20,6 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import trilith
 from trilith._distributed import cholesky, grid
@@ -248,6 +249,12 @@ def check_a_graph_may_be_kept_but_not_differentiated():
         assert torch.equal(local(first), local(second))
         with pytest.raises(trilith.ArgumentError, match="no second derivative"):
             torch.autograd.grad(loss, a, create_graph=True)
+
+
+def check_a_rank_without_panels_repeats_a_checkpointed_call():
+    for name in ("cholesky", "logdet_spd", "cholesky_solve", "solve_spd", "gaussian_log_prob"):
+        function = partial(checkpoint, FUNCTIONS[name], use_reentrant=False)
+        compare(name, function, operands_for(name, WIDTH, [1]), (0, PLAIN))
 
 
 def check_every_rank_has_the_same_info_and_raises():

@@ -121,13 +121,15 @@ class LogdetSpd(_OnShares):
         lower = Panels.dealt(a, cut)
         info = factor(lower)
         ctx.cut = cut
-        ctx.save_for_backward(*lower.own.values())
+        # A rank without panels must save something too, or it alone would not repeat a checkpointed call.
+        ctx.save_for_backward(lower.like, *lower.own.values())
         return 2 * lower.diagonal().log().sum(), info
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> Gradients:
         """G A^-1."""
-        inverse = inverse_of_product(Panels(ctx.cut.grid, gradient, _saved(ctx)))
+        like, *kept = _saved(ctx)
+        inverse = inverse_of_product(Panels(ctx.cut.grid, like, kept))
         return inverse.as_symmetric(ctx.cut).mul_(gradient), None
 
 
