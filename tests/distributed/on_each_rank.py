@@ -289,6 +289,7 @@ def check_bad_arguments_raise_on_every_rank():
         (lambda: trilith.cholesky(DTensor.from_local(uneven, MESH, [Shard(0)])), "the same call"),
         (lambda: trilith.cholesky(a, upper=is_last), f"rank {RANKS - 1} calls .*upper=True"),
         (lambda: trilith.solve_spd(a, b.float() if is_last else b), "float32 .* but rank 0"),
+        (lambda: trilith.solve_spd(a, b.to("meta") if is_last else b), f"on rank {RANKS - 1}, B is on meta, but"),
         (lambda: trilith.solve_spd(a, None if is_last else b), "B=None"),
         (lambda: trilith.solve_spd(a, b.clone().requires_grad_(is_last)), "with a gradient"),
         (lambda: (trilith.logdet_spd if is_last else trilith.cholesky)(a), "calls logdet_spd"),

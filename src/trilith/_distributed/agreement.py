@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from trilith._distributed.grid import Grid
@@ -24,7 +23,7 @@ def agree(grid: Grid, matrix: DTensor, function: str, arguments: Mapping[str, An
         (name, x) for name, value in arguments.items() for x in (value if type(value) in (tuple, list) else [value])
     ]
     own = f"{function}({', '.join(f'{name}={_described(x)}' for name, x in named)})"
-    if faults := [fault for name, x in named if (fault := _fault_of(name, x, matrix.device_mesh))]:
+    if faults := [fault for name, x in named if (fault := _fault_of(name, x, matrix))]:
         own = _FAULT + faults[0]
     calls = _gathered(grid, own, matrix.device)
     for rank, call in enumerate(calls):
@@ -56,8 +55,11 @@ def _described(value: Any) -> str:
     return f"<{', '.join(facts)}>"
 
 
-def _fault_of(name: str, value: Any, mesh: DeviceMesh) -> str | None:
-    """What the function's own checks would miss."""
+def _fault_of(name: str, value: Any, matrix: DTensor) -> str | None:
+    """What the function's own checks would miss, or find on only some ranks."""
+    mesh = matrix.device_mesh
+    if isinstance(value, Tensor) and value.device != matrix.device:
+        return f"{name} is on {value.device}, but the matrix is on {matrix.device}"
     if not isinstance(value, DTensor):
         is_output = name == "out" and value is not None
         return f"out is a {type(value).__name__}, but the result is a DTensor" if is_output else None
