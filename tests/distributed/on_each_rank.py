@@ -17,7 +17,7 @@ from support import bounds
 from support.matrices import HARD, damped_gram, mirrored, normal
 from torch import distributed
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -333,6 +333,22 @@ def check_the_contract():
                 assert bounds.triangular_solve(x, factor, b) <= limit, kind
                 x = gathered(trilith.solve_spd(spread(a, 1), spread(b, 0)))
                 assert bounds.cholesky_solve(x, factor, b, a) <= limit, kind
+
+
+def check_meshes_of_some_ranks_and_in_another_order():
+    if DEVICE == "cuda":  # new groups might be NCCL's
+        return
+    whole = damped_gram(n=2 * RANKS)
+    cut = partial(distribute_tensor, whole, placements=[Shard(0)], src_data_rank=None)
+    backwards, all_but_one = DeviceMesh(DEVICE, list(range(RANKS))[::-1]), list(range(1, RANKS))
+    with pytest.raises(trilith.ArgumentError, match="need the order of their process groups"):
+        trilith.cholesky(cut(backwards))
+    a = cut(DeviceMesh(DEVICE, all_but_one))
+    if RANK in all_but_one:
+        torch.testing.assert_close(local(trilith.logdet_spd(a)), whole.logdet())
+    else:
+        with pytest.raises(trilith.ArgumentError, match="rank 0 is calling"):
+            trilith.logdet_spd(a)
 
 
 def check_with_dtensor_s_own_operators():

@@ -65,6 +65,9 @@ def _fault_of(name: str, value: Any, matrix: DTensor) -> str | None:
         return f"out is a {type(value).__name__}, but the result is a DTensor" if is_output else None
     if value.device_mesh != mesh:
         return f"{name} is on {value.device_mesh}, but the matrix is on {mesh}"
+    if list(mesh.get_coordinate() or ()) != [mesh.get_local_rank(axis) for axis in range(mesh.ndim)]:
+        # DTensor cuts by the mesh's order and gathers by the group's, so nothing tells which share a rank holds.
+        return f"{name} is on a mesh of ranks {mesh.mesh.tolist()}, but they need the order of their process groups"
     needed, found = list(value.shape), tuple(value.to_local().shape)
     for axis, placement in enumerate(value.placements):
         if type(placement) is Shard:

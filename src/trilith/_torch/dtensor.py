@@ -23,6 +23,8 @@ def run_on_shards(operator: Callable[..., Any], arguments: Sequence[Any], alloca
     mesh = sharded[0].device_mesh
     if other_meshes := [x.device_mesh for x in sharded if x.device_mesh != mesh]:
         raise ArgumentError(f"the operands are on {mesh} and on {other_meshes[0]}, but need one mesh")
+    if mesh.get_coordinate() is None:
+        raise ArgumentError(f"the operands are on ranks {mesh.mesh.tolist()}, but rank {mesh.get_rank()} is calling")
     if allocate is None:  # each rank answers for its own matrices
         return operator(*(x.to_local() if isinstance(x, DTensor) else x for x in arguments))
 
