@@ -251,6 +251,14 @@ def check_a_graph_may_be_kept_but_not_differentiated():
             torch.autograd.grad(loss, a, create_graph=True)
 
 
+def check_inference_mode():
+    a, b = damped_gram(n=9), normal(9)
+    cut = spread(a, 0).requires_grad_(), spread(b, 0)
+    with torch.inference_mode():
+        x = trilith.solve_spd(*cut)
+    torch.testing.assert_close(gathered(x), torch.linalg.solve(a, b))
+
+
 def check_a_rank_without_panels_repeats_a_checkpointed_call():
     for name in ("cholesky", "logdet_spd", "cholesky_solve", "solve_spd", "gaussian_log_prob"):
         function = partial(checkpoint, FUNCTIONS[name], use_reentrant=False)

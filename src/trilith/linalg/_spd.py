@@ -7,7 +7,7 @@ in closed form, so that every order needs only the one factorisation. `a` and it
 from torch import Tensor
 
 from trilith._distributed.entry import cut_matrix
-from trilith._tensor.checks import Array, as_input, as_square
+from trilith._tensor.checks import Array, as_input, as_square, check_alike
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import only_reads
 from trilith._torch.internals import is_plain_call
@@ -42,6 +42,9 @@ def solve_spd_ex(A: Array, B: Array) -> ResultWithInfo:
     a, b = as_square("A", A), as_input("B", B)
     is_vector = b.ndim == 1
     check_lone_vector(b, a)
+    if cut and is_vector:  # in inference mode, PyTorch cannot take a view of a DTensor that was made outside it
+        check_alike("B", b, "A", a)
+        return ResultWithInfo(*cut.solve_spd(b))
     columns = as_right_hand_side(b.unsqueeze(1) if is_vector else b, "A", a)
     if cut:
         return ResultWithInfo(*cut.solve_spd(b))
