@@ -75,6 +75,19 @@ def check_every_function_stays_on_its_rank(batch, axis):
         assert_same(results, with_gradients(function, operands))
 
 
+def check_stored_gradients_stay_on_their_ranks():
+    """Autograd copies one with other strides than its tensor's. PyTorch 2.11 gathers it for that if shares are uneven."""
+    operands = [x.requires_grad_() for x in problem((2, 3), (2, 3))]
+    sharded = [spread(x.detach(), Shard(1)).requires_grad_() for x in operands]
+    with CommDebugMode() as traffic:
+        for a, b in (operands, sharded):
+            x = trilith.solve_spd(a, b)
+            x.backward(x.detach())
+    assert traffic.get_total_counts() == 0
+    assert all(x.grad.placements == (Shard(1),) for x in sharded)
+    assert_same([x.grad for x in sharded], [x.grad for x in operands])
+
+
 def check_one_factor_serves_every_rank():
     solve = FUNCTIONS["cholesky_solve"]
     a, b = problem((), (4,))
@@ -123,6 +136,7 @@ MESH = init_device_mesh("cpu", (2,))
 torch.manual_seed(0)
 check_every_function_stays_on_its_rank((5,), 0)  # unevenly
 check_every_function_stays_on_its_rank((3, 4), 1)
+check_stored_gradients_stay_on_their_ranks()
 check_one_factor_serves_every_rank()
 check_a_cut_through_the_matrices_is_gathered()
 check_an_output_may_be_the_input()

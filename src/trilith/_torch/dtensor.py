@@ -51,12 +51,12 @@ def as_dtensor(x: Tensor, mesh: DeviceMesh) -> DTensor:
     return x if isinstance(x, DTensor) else DTensor.from_local(x, mesh)
 
 
-def share_of(x: DTensor) -> Tensor:
+def share_of(x: DTensor, gradient_placements: Sequence[Placement] | None = None) -> Tensor:
     """`to_local()`, but its gradient gets the strides of `x`.
 
     PyTorch 2.11 guesses them wrongly where shares are uneven, and then gathers the whole gradient to store it.
     """
-    share: Tensor = _ShareOf.apply(x)  # type: ignore[no-untyped-call]
+    share: Tensor = _ShareOf.apply(x, gradient_placements or x.placements)  # type: ignore[no-untyped-call]
     return share
 
 
@@ -70,13 +70,13 @@ def from_share(share: Tensor, like: Tensor, mesh: DeviceMesh, placements: Sequen
 
 class _ShareOf(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: DTensor) -> Tensor:
-        ctx.whole = _outline_of(x), x.device_mesh, x.placements
+    def forward(ctx: Any, x: DTensor, gradient_placements: Sequence[Placement]) -> Tensor:
+        ctx.whole = _outline_of(x), x.device_mesh, gradient_placements
         return x.to_local().detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> DTensor:
-        return from_share(gradient, *ctx.whole)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[DTensor, None]:
+        return from_share(gradient, *ctx.whole), None
 
 
 def _batch_placement(sharded: Sequence[DTensor], batch: torch.Size, mesh_axis: int) -> Placement:
@@ -105,7 +105,7 @@ def _part_of(x: Tensor, batch: torch.Size, mesh: DeviceMesh, placements: Sequenc
         needed.append(Replicate() if own is None else Shard(own))
         is_shared_by_the_ranks = own is None and isinstance(placement, Shard)
         of_gradient.append(Partial() if is_shared_by_the_ranks else needed[-1])
-    return as_dtensor(x, mesh).redistribute(placements=needed).to_local(grad_placements=of_gradient)
+    return share_of(as_dtensor(x, mesh).redistribute(placements=needed), of_gradient)
 
 
 def _outline_of(x: Tensor) -> Tensor:
