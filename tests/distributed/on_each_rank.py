@@ -212,8 +212,11 @@ def check_vectors_batches_and_a_mean():
         compare(name, FUNCTIONS[name], operands_for(name, 10, []), (0, dimension))
     for name, dimension in itertools.product(["solve_spd", "solve_triangular, right", "gaussian_log_prob"], range(3)):
         compare(name, FUNCTIONS[name], operands_for(name, 10, [3, 5]), (1, dimension))
-    for dimensions in [(0, 0, 0), (1, WHOLE, PLAIN), (1, PLAIN, PLAIN)]:
-        operands = [*operands_for("gaussian_log_prob", 10, []), normal(10)]
+    cases = [([], (0, 0, 0)), ([], (1, WHOLE, PLAIN)), ([], (1, PLAIN, PLAIN))]
+    if DEVICE == "cpu":  # these use DTensor's own collectives
+        cases += [([5], (0, 0, WHOLE)), ([5], (0, 0, 0)), ([], (0, WHOLE, 0))]
+    for batch, dimensions in cases:
+        operands = [*operands_for("gaussian_log_prob", 10, batch), normal(10)]
         compare("a mean", lambda a, y, mean: trilith.gaussian_log_prob(y, a, mean=mean), operands, dimensions)
 
 

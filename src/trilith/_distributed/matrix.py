@@ -13,7 +13,7 @@ from trilith._distributed.functions import Cholesky, GaussianLogProb, LogdetSpd,
 from trilith._distributed.grid import Grid
 from trilith._distributed.shares import Cut
 from trilith._tensor.checks import Precision
-from trilith._torch.dtensor import as_dtensor, cutting_axis, from_share, share_of
+from trilith._torch.dtensor import as_dtensor, cutting_axis, from_share, run_on_shards, share_of
 
 
 class CutMatrix:
@@ -60,8 +60,9 @@ class CutMatrix:
         return self._joined(vectors.as_given(row)[..., 0], residuals.shape[:-1], dimension), self._joined(info)
 
     def difference(self, first: Tensor, second: Tensor) -> Tensor:
-        """Either may be a plain tensor."""
-        return as_dtensor(first, self._mesh) - as_dtensor(second, self._mesh)
+        """Either may be a plain tensor. DTensor's own subtraction leaves a broadcast operand's gradient unsummed."""
+        difference: Tensor = run_on_shards(torch.sub, [as_dtensor(first, self._mesh), second], torch.sub, core=0)
+        return difference
 
     def _substituted(self, b: Tensor, along: int, upper: bool, sweeps: Sequence[bool], is_unit: bool) -> Tensor:
         (a, cut), vectors = self._as_lower(upper), self._vectors(b, along)

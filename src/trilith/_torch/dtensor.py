@@ -4,7 +4,7 @@ Autograd sees the local call, so that derivatives need no sharding rules for the
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +14,13 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from trilith._errors import ArgumentError
 
 
-def run_on_shards(operator: Callable[..., Any], arguments: Sequence[Any], allocate: Callable[..., Any] | None) -> Any:
+def run_on_shards(
+    operator: Callable[..., Any], arguments: Sequence[Any], allocate: Callable[..., Any] | None, core: int = 2
+) -> Any:
     """The results are sharded as the batch is. A tensor that is sharded in another way is redistributed first.
 
     `allocate` gives the whole results' layouts, from meta tensors. A check has none.
+    The batch is all but the last `core` dimensions.
     """
     sharded = [x for x in arguments if isinstance(x, DTensor)]
     mesh = sharded[0].device_mesh
@@ -28,7 +31,8 @@ def run_on_shards(operator: Callable[..., Any], arguments: Sequence[Any], alloca
     if allocate is None:  # each rank answers for its own matrices
         return operator(*(x.to_local() if isinstance(x, DTensor) else x for x in arguments))
 
-    batch = torch.broadcast_shapes(*(x.shape[:-2] for x in arguments if isinstance(x, Tensor)))
+    shapes = [x.shape[: max(x.ndim - core, 0)] for x in arguments if isinstance(x, Tensor)]
+    batch = _Batch(torch.broadcast_shapes(*shapes), core)
     placements = [_batch_placement(sharded, batch, mesh_axis) for mesh_axis in range(mesh.ndim)]
     parts = operator(*(_part_of(x, batch, mesh, placements) if isinstance(x, Tensor) else x for x in arguments))
     wholes = allocate(*(_outline_of(x) if isinstance(x, Tensor) else x for x in arguments))
@@ -79,29 +83,33 @@ class _ShareOf(torch.autograd.Function):
         return from_share(gradient, *ctx.whole), None
 
 
-def _batch_placement(sharded: Sequence[DTensor], batch: torch.Size, mesh_axis: int) -> Placement:
+class _Batch(NamedTuple):
+    shape: torch.Size
+    core: int
+
+    def own_axis(self, x: Tensor, axis: int) -> int | None:
+        """Which of a tensor's axes is this one of the batch; None if it is broadcast along it."""
+        own = axis - len(self.shape) + x.ndim - self.core
+        return own if own >= 0 and x.shape[own] == self.shape[axis] else None
+
+
+def _batch_placement(sharded: Sequence[DTensor], batch: _Batch, mesh_axis: int) -> Placement:
     """That of the first tensor which this axis of the mesh cuts along the batch."""
     for x in sharded:
         placement = x.placements[mesh_axis]
         if type(placement) is Shard:
-            for axis in range(len(batch)):
-                if _own_axis(x, batch, axis) == placement.dim:
+            for axis in range(len(batch.shape)):
+                if batch.own_axis(x, axis) == placement.dim:
                     return Shard(axis)
     return Replicate()
 
 
-def _own_axis(x: Tensor, batch: torch.Size, axis: int) -> int | None:
-    """Which of a tensor's axes is this one of the batch; None if it is broadcast along it."""
-    own = axis - len(batch) + x.ndim - 2
-    return own if own >= 0 and x.shape[own] == batch[axis] else None
-
-
-def _part_of(x: Tensor, batch: torch.Size, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
+def _part_of(x: Tensor, batch: _Batch, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
     """What this rank's results depend on."""
     needed: list[Placement] = []
     of_gradient: list[Placement] = []
     for placement in placements:
-        own = _own_axis(x, batch, placement.dim) if isinstance(placement, Shard) else None
+        own = batch.own_axis(x, placement.dim) if isinstance(placement, Shard) else None
         needed.append(Replicate() if own is None else Shard(own))
         is_shared_by_the_ranks = own is None and isinstance(placement, Shard)
         of_gradient.append(Partial() if is_shared_by_the_ranks else needed[-1])
