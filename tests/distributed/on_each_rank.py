@@ -254,6 +254,22 @@ def check_a_graph_may_be_kept_but_not_differentiated():
             torch.autograd.grad(loss, a, create_graph=True)
 
 
+def check_a_factor_that_was_changed_in_place_gives_no_gradient():
+    a, b = damped_gram(n=9), normal(9, 9).to(DEVICE).requires_grad_()
+    factor, other = trilith.cholesky(spread(a, 0).requires_grad_()), spread(a, 1)
+    results = [
+        factor.mul_(2),
+        trilith.solve_triangular(other, b, upper=False),
+        trilith.gaussian_log_prob(b, factor=other),
+    ]
+    unharmed = trilith.solve_spd(other, b)  # it has its own factor
+    trilith.cholesky(other, out=other)
+    for result in results:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.to_local().sum().backward()
+    unharmed.to_local().sum().backward()
+
+
 def check_inference_mode():
     a, b = damped_gram(n=9), normal(9)
     cut = spread(a, 0).requires_grad_(), spread(b, 0)

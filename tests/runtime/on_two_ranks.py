@@ -76,7 +76,7 @@ def check_every_function_stays_on_its_rank(batch, axis):
 
 
 def check_stored_gradients_stay_on_their_ranks():
-    """Autograd copies one with other strides than its tensor's. PyTorch 2.11 gathers it for that if shares are uneven."""
+    """Autograd copies one that lacks its tensor's strides. With uneven shares, PyTorch 2.11 gathers it for that."""
     operands = [x.requires_grad_() for x in problem((2, 3), (2, 3))]
     sharded = [spread(x.detach(), Shard(1)).requires_grad_() for x in operands]
     with CommDebugMode() as traffic:
@@ -115,6 +115,22 @@ def check_an_output_may_be_the_input():
     assert_same([sharded, info], [a.inverse(), torch.zeros(4, dtype=torch.int32)])
 
 
+def check_what_was_changed_in_place_gives_no_gradient():
+    a, b = (spread(x, Shard(0)).requires_grad_() for x in problem((4,), (4,)))
+    unharmed = trilith.cholesky(a)
+    results = [
+        trilith.cholesky(a).mul_(2),
+        trilith.cholesky_solve(b, a),
+        trilith.gaussian_log_prob(b[..., 0], factor=a),
+    ]
+    with torch.no_grad():
+        a.mul_(2)
+    for result in results:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()
+    unharmed.sum().backward()
+
+
 def check_a_compiled_call():
     a, b = problem((4,), (4,))
     compiled = torch.compile(trilith.solve_spd, fullgraph=True, backend="aot_eager")
@@ -140,6 +156,7 @@ check_stored_gradients_stay_on_their_ranks()
 check_one_factor_serves_every_rank()
 check_a_cut_through_the_matrices_is_gathered()
 check_an_output_may_be_the_input()
+check_what_was_changed_in_place_gives_no_gradient()
 check_a_compiled_call()
 check_a_failure_is_its_own_rank_s()
 torch.distributed.destroy_process_group()

@@ -13,7 +13,7 @@ from trilith._distributed.functions import Cholesky, GaussianLogProb, LogdetSpd,
 from trilith._distributed.grid import Grid
 from trilith._distributed.shares import Cut
 from trilith._tensor.checks import Precision
-from trilith._torch.dtensor import as_dtensor, cutting_axis, from_share, run_on_shards, share_of
+from trilith._torch.dtensor import as_dtensor, cutting_axis, from_share, guarded, run_on_shards, share_of
 
 
 class CutMatrix:
@@ -31,7 +31,7 @@ class CutMatrix:
         """The factor, which is cut and laid out as the matrix is, and info."""
         lower, info = Cholesky.run(*self._as_lower(upper), precision)
         factor = from_share(lower.mT if upper else lower, self._matrix, self._mesh, self._matrix.placements)
-        return factor, self._joined(info)
+        return guarded(factor, [factor]), self._joined(info)
 
     def solve_triangular(self, b: Tensor, upper: bool, left: bool, unitriangular: bool) -> Tensor:
         """The solution is cut as `b` is."""
@@ -57,7 +57,8 @@ class CutMatrix:
         (a, cut), vectors = self._as_lower(), self._vectors(residuals, -1)
         row, info = GaussianLogProb.run(a, vectors.columns, cut, vectors.cut, is_factor)
         dimension = vectors.cut_dimension if vectors.cut.axis == 1 else None
-        return self._joined(vectors.as_given(row)[..., 0], residuals.shape[:-1], dimension), self._joined(info)
+        densities = self._joined(vectors.as_given(row)[..., 0], residuals.shape[:-1], dimension)
+        return guarded(densities, [self._matrix] if is_factor else []), self._joined(info)
 
     def difference(self, first: Tensor, second: Tensor) -> Tensor:
         """Either may be a plain tensor. DTensor's own subtraction leaves a broadcast operand's gradient unsummed."""
@@ -67,7 +68,7 @@ class CutMatrix:
     def _substituted(self, b: Tensor, along: int, upper: bool, sweeps: Sequence[bool], is_unit: bool) -> Tensor:
         (a, cut), vectors = self._as_lower(upper), self._vectors(b, along)
         x = SolveTriangular.run(a, vectors.columns, cut, vectors.cut, sweeps, is_unit)
-        return self._joined(vectors.as_given(x), b.shape, vectors.cut_dimension)
+        return guarded(self._joined(vectors.as_given(x), b.shape, vectors.cut_dimension), [self._matrix])
 
     def _as_lower(self, upper: bool = False) -> tuple[Tensor, Cut]:
         share, order = share_of(self._matrix), self._grid.order

@@ -15,12 +15,16 @@ from trilith._errors import ArgumentError
 
 
 def run_on_shards(
-    operator: Callable[..., Any], arguments: Sequence[Any], allocate: Callable[..., Any] | None, core: int = 2
+    operator: Callable[..., Any],
+    arguments: Sequence[Any],
+    allocate: Callable[..., Any] | None,
+    keep: Callable[..., Sequence[Any]] | None = None,
+    core: int = 2,
 ) -> Any:
     """The results are sharded as the batch is. A tensor that is sharded in another way is redistributed first.
 
     `allocate` gives the whole results' layouts, from meta tensors. A check has none.
-    The batch is all but the last `core` dimensions.
+    `keep` is as in `Derivatives`. The batch is all but the last `core` dimensions.
     """
     sharded = [x for x in arguments if isinstance(x, DTensor)]
     mesh = sharded[0].device_mesh
@@ -40,7 +44,9 @@ def run_on_shards(
     def joined(part: Tensor, whole: Tensor) -> Tensor:
         return DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride())
 
-    return joined(parts, wholes) if isinstance(parts, Tensor) else tuple(map(joined, parts, wholes))
+    results = joined(parts, wholes) if isinstance(parts, Tensor) else tuple(map(joined, parts, wholes))
+    kept = keep(results, *arguments) if keep else ()
+    return guarded(results, kept) if isinstance(results, Tensor) else tuple(guarded(x, kept) for x in results)
 
 
 def cutting_axis(x: DTensor) -> int | None:
@@ -70,6 +76,30 @@ def from_share(share: Tensor, like: Tensor, mesh: DeviceMesh, placements: Sequen
     order = sorted(range(whole.ndim), key=whole.stride, reverse=True)
     dense = share.permute(order).contiguous().permute([order.index(axis) for axis in range(whole.ndim)])
     return DTensor.from_local(dense, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def guarded(result: Tensor, kept: Sequence[Any]) -> Tensor:
+    """The result, but its backward pass raises if a DTensor among `kept` has been changed in place.
+
+    Autograd has saved only their shares, whose version counters do not see such a change.
+    """
+    wholes = [x for x in kept if isinstance(x, DTensor)]
+    if wholes and result.requires_grad:
+        result = _Guard.apply(result, wholes)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Guard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: DTensor, kept: Sequence[DTensor]) -> Tensor:
+        ctx.save_for_backward(*kept)
+        ctx.set_materialize_grads(False)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: DTensor | None) -> tuple[DTensor | None, None]:
+        _ = ctx.saved_tensors  # which compares their versions
+        return gradient, None
 
 
 class _ShareOf(torch.autograd.Function):

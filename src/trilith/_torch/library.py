@@ -35,6 +35,7 @@ class Operator:
     ) -> None:
         OPERATORS[name] = self
         self._name, self._allocate, self._is_batched, self._is_a_check = name, allocate, is_batched, is_a_check
+        self._keep = derivatives.keep if derivatives else None
         declarations, _, self._returns = schema.removeprefix("(").partition(") -> ")
         kinds = {name: kind for kind, name in (each.partition("=")[0].split() for each in declarations.split(", "))}
         self.parameters = list(kinds)
@@ -71,7 +72,7 @@ class Operator:
                 raise UnsupportedArgumentError("an argument is a DTensor, but this function needs its to_local()")
             from trilith._torch.dtensor import run_on_shards
 
-            return run_on_shards(self.dispatch, arguments, None if self._is_a_check else self._allocate)
+            return run_on_shards(self.dispatch, arguments, None if self._is_a_check else self._allocate, self._keep)
         arguments = tuple(
             _as_tensor(x, arguments[0]) if takes_tensor and isinstance(x, (float, torch.SymFloat)) else x
             for x, takes_tensor in zip(arguments, self._takes_tensors, strict=False)
@@ -123,13 +124,16 @@ class Operator:
         return [torch.stack(results) for results in zip(*members, strict=True)], 0
 
 
-def on_own_shards(function: Callable[..., Any], *matrices: Tensor) -> Any:
-    """Call a function of batches of matrices. Given DTensors, each rank calls it on its own, as for an operator."""
+def on_own_shards(function: Callable[..., Any], *matrices: Tensor, kept: Sequence[Tensor] = ()) -> Any:
+    """Call a function of batches of matrices. Given DTensors, each rank calls it on its own, as for an operator.
+
+    `kept` are those that its derivatives read.
+    """
     if is_compiling() or not has_dtensor(matrices):
         return function(*matrices)
     from trilith._torch.dtensor import run_on_shards
 
-    return run_on_shards(function, matrices, function)
+    return run_on_shards(function, matrices, function, lambda *_: kept)
 
 
 def _aligned(in_dims: Sequence[int | None], arguments: Sequence[Any]) -> list[Any]:

@@ -76,7 +76,8 @@ def gaussian_log_prob_ex(
 
 def _given_factor(residuals: Tensor, factor: Tensor) -> Tensor:
     sharing = _Sharing(residuals, factor)
-    return sharing.as_given(on_own_shards(_log_density_of_columns, sharing.matrices(factor), sharing.columns))
+    densities = on_own_shards(_log_density_of_columns, sharing.matrices(factor), sharing.columns, kept=[factor])
+    return sharing.as_given(densities)
 
 
 def _log_density_of_columns(factor: Tensor, columns: Tensor, solve: Callable[..., Tensor] = SOLVE_TRIANGULAR) -> Tensor:
