@@ -272,10 +272,11 @@ def check_a_factor_that_was_changed_in_place_gives_no_gradient():
 
 def check_inference_mode():
     a, b = damped_gram(n=9), normal(9)
-    cut = spread(a, 0).requires_grad_(), spread(b, 0)
-    with torch.inference_mode():
-        x = trilith.solve_spd(*cut)
-    torch.testing.assert_close(gathered(x), torch.linalg.solve(a, b))
+    for dimension in (0, PLAIN):
+        cut = spread(a, 0).requires_grad_(), spread(b, dimension).requires_grad_()
+        with torch.inference_mode():
+            x = trilith.solve_spd(*cut)
+        torch.testing.assert_close(local(x), own_part(torch.linalg.solve(a, b), dimension))
 
 
 def check_a_rank_without_panels_repeats_a_checkpointed_call():

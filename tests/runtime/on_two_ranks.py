@@ -88,6 +88,21 @@ def check_stored_gradients_stay_on_their_ranks():
     assert_same([x.grad for x in sharded], [x.grad for x in operands])
 
 
+def check_second_derivatives():
+    """The first gradient comes replicated, as that of a sum does."""
+
+    def penalised(a, b):
+        a, b = a.requires_grad_(), b.requires_grad_()
+        x = trilith.solve_spd(a, b)
+        weights = x.redistribute(placements=[Replicate()]) if hasattr(x, "redistribute") else x
+        results = x, *torch.autograd.grad(x, (a, b), weights, create_graph=True)
+        return torch.autograd.grad(results, (a, b), [result.detach() for result in results])
+
+    for batch, placement in [((3,), Shard(0)), ((), Replicate())]:
+        a, b = problem(batch, (3,))
+        assert_same(penalised(spread(a, placement), spread(b, Shard(0))), penalised(a, b))
+
+
 def check_one_factor_serves_every_rank():
     solve = FUNCTIONS["cholesky_solve"]
     a, b = problem((), (4,))
@@ -153,6 +168,7 @@ torch.manual_seed(0)
 check_every_function_stays_on_its_rank((5,), 0)  # unevenly
 check_every_function_stays_on_its_rank((3, 4), 1)
 check_stored_gradients_stay_on_their_ranks()
+check_second_derivatives()
 check_one_factor_serves_every_rank()
 check_a_cut_through_the_matrices_is_gathered()
 check_an_output_may_be_the_input()

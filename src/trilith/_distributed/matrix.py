@@ -80,7 +80,7 @@ class CutMatrix:
         """Only a cut by the matrix's own axis of the mesh is kept."""
         whole = as_dtensor(x, self._mesh)
         dimension = self._cut_dimension(whole)
-        share = share_of(whole.redistribute(placements=self._placements(dimension)))
+        share = share_of(whole, self._placements(dimension))
         return _Vectors(self._grid, share, x.shape, along % x.ndim, dimension)
 
     def _cut_dimension(self, x: DTensor) -> int | None:

@@ -13,6 +13,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from trilith._errors import ArgumentError
 
+Placements = Sequence[Placement]
+
 
 def run_on_shards(
     operator: Callable[..., Any],
@@ -42,7 +44,7 @@ def run_on_shards(
     wholes = allocate(*(_outline_of(x) if isinstance(x, Tensor) else x for x in arguments))
 
     def joined(part: Tensor, whole: Tensor) -> Tensor:
-        return DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride())
+        return from_share(part, whole, mesh, placements)
 
     results = joined(parts, wholes) if isinstance(parts, Tensor) else tuple(map(joined, parts, wholes))
     kept = keep(results, *arguments) if keep else ()
@@ -58,24 +60,24 @@ def cutting_axis(x: DTensor) -> int | None:
 
 def as_dtensor(x: Tensor, mesh: DeviceMesh) -> DTensor:
     """A plain tensor counts as replicated."""
-    return x if isinstance(x, DTensor) else DTensor.from_local(x, mesh)
+    # In inference mode, PyTorch 2.11 cannot make a DTensor of what requires a gradient.
+    return x if isinstance(x, DTensor) else DTensor.from_local(x if torch.is_grad_enabled() else x.detach(), mesh)
 
 
-def share_of(x: DTensor, gradient_placements: Sequence[Placement] | None = None) -> Tensor:
-    """`to_local()`, but its gradient gets the strides of `x`.
+def share_of(x: DTensor, placements: Placements | None = None, of_gradient: Placements | None = None) -> Tensor:
+    """`redistribute(placements).to_local(of_gradient)`, with sound derivatives.
 
-    PyTorch 2.11 guesses them wrongly where shares are uneven, and then gathers the whole gradient to store it.
+    PyTorch 2.11 drops the second derivatives of those. Where shares are uneven it also guesses the gradient's strides
+    wrongly, and then gathers the whole gradient to store it.
     """
-    share: Tensor = _ShareOf.apply(x, gradient_placements or x.placements)  # type: ignore[no-untyped-call]
+    placements = placements or x.placements
+    share: Tensor = _ShareOf.apply(x, placements, of_gradient or placements)  # type: ignore[no-untyped-call]
     return share
 
 
-def from_share(share: Tensor, like: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
+def from_share(share: Tensor, like: Tensor, mesh: DeviceMesh, placements: Placements) -> DTensor:
     """It has the shape of `like`, and its order in memory."""
-    whole = torch.empty_like(_outline_of(like))
-    order = sorted(range(whole.ndim), key=whole.stride, reverse=True)
-    dense = share.permute(order).contiguous().permute([order.index(axis) for axis in range(whole.ndim)])
-    return DTensor.from_local(dense, mesh, placements, shape=whole.shape, stride=whole.stride())
+    return _from_share(share, _Whole(_outline_of(like), mesh), placements, placements)
 
 
 def guarded(result: Tensor, kept: Sequence[Any]) -> Tensor:
@@ -102,15 +104,56 @@ class _Guard(torch.autograd.Function):
         return gradient, None
 
 
+class _Whole(NamedTuple):
+    outline: Tensor
+    mesh: DeviceMesh
+
+    def of(self, share: Tensor, placements: Placements) -> DTensor:
+        shape, strides = self.outline.shape, self.outline.stride()
+        return DTensor.from_local(share.detach(), self.mesh, placements, shape=shape, stride=strides)
+
+    def moved(self, share: Tensor, old: Placements, new: Placements) -> Tensor:
+        """This rank's share, if the tensor is placed in another way."""
+        return share if tuple(old) == tuple(new) else self.of(share, old).redistribute(placements=new).to_local()
+
+
 class _ShareOf(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: DTensor, gradient_placements: Sequence[Placement]) -> Tensor:
-        ctx.whole = _outline_of(x), x.device_mesh, gradient_placements
-        return x.to_local().detach()
+    """It and `_FromShare` are each other's backward pass, so every order works."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[DTensor, None]:
-        return from_share(gradient, *ctx.whole), None
+    def forward(ctx: Any, x: DTensor, placements: Placements, of_gradient: Placements) -> Tensor:
+        whole = _Whole(_outline_of(x), x.device_mesh)
+        ctx.options = whole, of_gradient, _summed(x.placements)
+        ctx.set_materialize_grads(False)
+        return whole.moved(x.to_local(), x.placements, placements).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[DTensor | None, None, None]:
+        return None if gradient is None else _from_share(gradient, *ctx.options), None, None
+
+
+class _FromShare(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, share: Tensor, whole: _Whole, old: Placements, new: Placements) -> DTensor:
+        ctx.options = _summed(old), old
+        ctx.set_materialize_grads(False)
+        outline = torch.empty_like(whole.outline)
+        order = sorted(range(outline.ndim), key=outline.stride, reverse=True)
+        dense = whole.moved(share, old, new).permute(order).contiguous()
+        return _Whole(outline, whole.mesh).of(dense.permute([order.index(axis) for axis in range(len(order))]), new)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: DTensor | None) -> tuple[Tensor | None, None, None, None]:
+        return None if gradient is None else share_of(gradient, *ctx.options), None, None, None
+
+
+def _from_share(share: Tensor, whole: _Whole, old: Placements, new: Placements) -> DTensor:
+    joined: DTensor = _FromShare.apply(share, whole, old, new)  # type: ignore[no-untyped-call]
+    return joined
+
+
+def _summed(placements: Placements) -> Placements:
+    return [Replicate() if placement.is_partial() else placement for placement in placements]
 
 
 class _Batch(NamedTuple):
@@ -134,7 +177,7 @@ def _batch_placement(sharded: Sequence[DTensor], batch: _Batch, mesh_axis: int) 
     return Replicate()
 
 
-def _part_of(x: Tensor, batch: _Batch, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
+def _part_of(x: Tensor, batch: _Batch, mesh: DeviceMesh, placements: Placements) -> Tensor:
     """What this rank's results depend on."""
     needed: list[Placement] = []
     of_gradient: list[Placement] = []
@@ -143,7 +186,7 @@ def _part_of(x: Tensor, batch: _Batch, mesh: DeviceMesh, placements: Sequence[Pl
         needed.append(Replicate() if own is None else Shard(own))
         is_shared_by_the_ranks = own is None and isinstance(placement, Shard)
         of_gradient.append(Partial() if is_shared_by_the_ranks else needed[-1])
-    return share_of(as_dtensor(x, mesh).redistribute(placements=needed), of_gradient)
+    return share_of(as_dtensor(x, mesh), needed, of_gradient)
 
 
 def _outline_of(x: Tensor) -> Tensor:
