@@ -17,9 +17,10 @@ from support import bounds
 from support.matrices import HARD, damped_gram, mirrored, normal
 from torch import distributed
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import trilith
 from trilith._distributed import cholesky, grid
@@ -211,8 +212,11 @@ def check_vectors_batches_and_a_mean():
         compare(name, FUNCTIONS[name], operands_for(name, 10, []), (0, dimension))
     for name, dimension in itertools.product(["solve_spd", "solve_triangular, right", "gaussian_log_prob"], range(3)):
         compare(name, FUNCTIONS[name], operands_for(name, 10, [3, 5]), (1, dimension))
-    for dimensions in [(0, 0, 0), (1, WHOLE, PLAIN), (1, PLAIN, PLAIN)]:
-        operands = [*operands_for("gaussian_log_prob", 10, []), normal(10)]
+    cases = [([], (0, 0, 0)), ([], (1, WHOLE, PLAIN)), ([], (1, PLAIN, PLAIN))]
+    if DEVICE == "cpu":  # these use DTensor's own collectives
+        cases += [([5], (0, 0, WHOLE)), ([5], (0, 0, 0)), ([], (0, WHOLE, 0))]
+    for batch, dimensions in cases:
+        operands = [*operands_for("gaussian_log_prob", 10, batch), normal(10)]
         compare("a mean", lambda a, y, mean: trilith.gaussian_log_prob(y, a, mean=mean), operands, dimensions)
 
 
@@ -250,6 +254,37 @@ def check_a_graph_may_be_kept_but_not_differentiated():
             torch.autograd.grad(loss, a, create_graph=True)
 
 
+def check_a_factor_that_was_changed_in_place_gives_no_gradient():
+    a, b = damped_gram(n=9), normal(9, 9).to(DEVICE).requires_grad_()
+    factor, other = trilith.cholesky(spread(a, 0).requires_grad_()), spread(a, 1)
+    results = [
+        factor.mul_(2),
+        trilith.solve_triangular(other, b, upper=False),
+        trilith.gaussian_log_prob(b, factor=other),
+    ]
+    unharmed = trilith.solve_spd(other, b)  # it has its own factor
+    trilith.cholesky(other, out=other)
+    for result in results:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.to_local().sum().backward()
+    unharmed.to_local().sum().backward()
+
+
+def check_inference_mode():
+    a, b = damped_gram(n=9), normal(9)
+    for dimension in (0, PLAIN):
+        cut = spread(a, 0).requires_grad_(), spread(b, dimension).requires_grad_()
+        with torch.inference_mode():
+            x = trilith.solve_spd(*cut)
+        torch.testing.assert_close(local(x), own_part(torch.linalg.solve(a, b), dimension))
+
+
+def check_a_rank_without_panels_repeats_a_checkpointed_call():
+    for name in ("cholesky", "logdet_spd", "cholesky_solve", "solve_spd", "gaussian_log_prob"):
+        function = partial(checkpoint, FUNCTIONS[name], use_reentrant=False)
+        compare(name, function, operands_for(name, WIDTH, [1]), (0, PLAIN))
+
+
 def check_every_rank_has_the_same_info_and_raises():
     n, y = 18, normal(18).to(DEVICE)
     for row, column, value in [(0, 0, -1), (6, 6, 0), (17, 17, -1), (13, 2, math.nan), (9, 8, math.inf)]:
@@ -282,6 +317,7 @@ def check_bad_arguments_raise_on_every_rank():
         (lambda: trilith.cholesky(DTensor.from_local(uneven, MESH, [Shard(0)])), "the same call"),
         (lambda: trilith.cholesky(a, upper=is_last), f"rank {RANKS - 1} calls .*upper=True"),
         (lambda: trilith.solve_spd(a, b.float() if is_last else b), "float32 .* but rank 0"),
+        (lambda: trilith.solve_spd(a, b.to("meta") if is_last else b), f"on rank {RANKS - 1}, B is on meta, but"),
         (lambda: trilith.solve_spd(a, None if is_last else b), "B=None"),
         (lambda: trilith.solve_spd(a, b.clone().requires_grad_(is_last)), "with a gradient"),
         (lambda: (trilith.logdet_spd if is_last else trilith.cholesky)(a), "calls logdet_spd"),
@@ -325,6 +361,22 @@ def check_the_contract():
                 assert bounds.triangular_solve(x, factor, b) <= limit, kind
                 x = gathered(trilith.solve_spd(spread(a, 1), spread(b, 0)))
                 assert bounds.cholesky_solve(x, factor, b, a) <= limit, kind
+
+
+def check_meshes_of_some_ranks_and_in_another_order():
+    if DEVICE == "cuda":  # new groups might be NCCL's
+        return
+    whole = damped_gram(n=2 * RANKS)
+    cut = partial(distribute_tensor, whole, placements=[Shard(0)], src_data_rank=None)
+    backwards, all_but_one = DeviceMesh(DEVICE, list(range(RANKS))[::-1]), list(range(1, RANKS))
+    with pytest.raises(trilith.ArgumentError, match="need the order of their process groups"):
+        trilith.cholesky(cut(backwards))
+    a = cut(DeviceMesh(DEVICE, all_but_one))
+    if RANK in all_but_one:
+        torch.testing.assert_close(local(trilith.logdet_spd(a)), whole.logdet())
+    else:
+        with pytest.raises(trilith.ArgumentError, match="rank 0 is calling"):
+            trilith.logdet_spd(a)
 
 
 def check_with_dtensor_s_own_operators():

@@ -13,7 +13,7 @@ from trilith._distributed.functions import Cholesky, GaussianLogProb, LogdetSpd,
 from trilith._distributed.grid import Grid
 from trilith._distributed.shares import Cut
 from trilith._tensor.checks import Precision
-from trilith._torch.dtensor import as_dtensor, cutting_axis, from_share, share_of
+from trilith._torch.dtensor import as_dtensor, cutting_axis, from_share, guarded, run_on_shards, share_of
 
 
 class CutMatrix:
@@ -31,7 +31,7 @@ class CutMatrix:
         """The factor, which is cut and laid out as the matrix is, and info."""
         lower, info = Cholesky.run(*self._as_lower(upper), precision)
         factor = from_share(lower.mT if upper else lower, self._matrix, self._mesh, self._matrix.placements)
-        return factor, self._joined(info)
+        return guarded(factor, [factor]), self._joined(info)
 
     def solve_triangular(self, b: Tensor, upper: bool, left: bool, unitriangular: bool) -> Tensor:
         """The solution is cut as `b` is."""
@@ -57,16 +57,18 @@ class CutMatrix:
         (a, cut), vectors = self._as_lower(), self._vectors(residuals, -1)
         row, info = GaussianLogProb.run(a, vectors.columns, cut, vectors.cut, is_factor)
         dimension = vectors.cut_dimension if vectors.cut.axis == 1 else None
-        return self._joined(vectors.as_given(row)[..., 0], residuals.shape[:-1], dimension), self._joined(info)
+        densities = self._joined(vectors.as_given(row)[..., 0], residuals.shape[:-1], dimension)
+        return guarded(densities, [self._matrix] if is_factor else []), self._joined(info)
 
     def difference(self, first: Tensor, second: Tensor) -> Tensor:
-        """Either may be a plain tensor."""
-        return as_dtensor(first, self._mesh) - as_dtensor(second, self._mesh)
+        """Either may be a plain tensor. DTensor's own subtraction leaves a broadcast operand's gradient unsummed."""
+        difference: Tensor = run_on_shards(torch.sub, [as_dtensor(first, self._mesh), second], torch.sub, core=0)
+        return difference
 
     def _substituted(self, b: Tensor, along: int, upper: bool, sweeps: Sequence[bool], is_unit: bool) -> Tensor:
         (a, cut), vectors = self._as_lower(upper), self._vectors(b, along)
         x = SolveTriangular.run(a, vectors.columns, cut, vectors.cut, sweeps, is_unit)
-        return self._joined(vectors.as_given(x), b.shape, vectors.cut_dimension)
+        return guarded(self._joined(vectors.as_given(x), b.shape, vectors.cut_dimension), [self._matrix])
 
     def _as_lower(self, upper: bool = False) -> tuple[Tensor, Cut]:
         share, order = share_of(self._matrix), self._grid.order
@@ -78,7 +80,7 @@ class CutMatrix:
         """Only a cut by the matrix's own axis of the mesh is kept."""
         whole = as_dtensor(x, self._mesh)
         dimension = self._cut_dimension(whole)
-        share = share_of(whole.redistribute(placements=self._placements(dimension)))
+        share = share_of(whole, self._placements(dimension))
         return _Vectors(self._grid, share, x.shape, along % x.ndim, dimension)
 
     def _cut_dimension(self, x: DTensor) -> int | None:
