@@ -126,9 +126,11 @@ def _chosen(a: Tensor, b: Tensor, rank: Tensor, units: Tensor, **factors: Tensor
     terms = product(scaled.abs_(), torch.cat([own, safe], -1).abs_().mul_(eps))
     roundings, safe_roundings = terms.amax(-2, keepdim=True).tensor_split(2, -1)
     # The gap is rounded as those terms are, and can come out as zero by chance.
-    gap.clamp_(min=roundings.sub(safe_roundings, alpha=_MOST_GROWTH))
+    gap.clamp_(min=(excess := roundings.sub(safe_roundings, alpha=_MOST_GROWTH)))
     sizes = largest_entries(b, (-2,))
-    fits = gap <= (_NOISE * safe_roundings).clamp_(eps ** (1 / 3) * sizes, _MOST_NOISE * sizes)
+    # In heavy rows both solutions may round by more than that share, and then the spare one gains nothing.
+    most = (_MOST_NOISE * sizes).where((excess > 0).logical_and_(safe_roundings < sizes), torch.inf)
+    fits = gap <= (_NOISE * safe_roundings).clamp_(eps ** (1 / 3) * sizes, most)
     is_spare = (safe_roundings < torch.inf).logical_and_(rank < a.shape[-1]).masked_fill_(fits, False)
     return torch.where(is_spare, safe.div_(units), x, out=x), is_spare[..., 0, :]
 

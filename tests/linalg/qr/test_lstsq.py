@@ -211,6 +211,15 @@ def test_weighted_rows_are_fitted_as_well_as_by_gelsd(any_device, dtype, name):
     check_fit(a.to(dtype), b.to(dtype), any_device, 1000 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("bits", [20, 80])
+@pytest.mark.parametrize("shape", [(3, 4), (6, 12), (30, 34)], ids=str)
+def test_the_units_of_a_wide_matrix_s_rows_do_not_change_the_solution(quick_device, dtype, shape, bits):
+    a, b, units = torch.randn(20, *shape), torch.randn(20, shape[0], 1), powers_of_two(20, shape[0], 1, bits=bits)
+    x = trilith.lstsq((a * units).to(quick_device, dtype), b.to(quick_device, dtype)).solution
+    exact = torch.linalg.pinv(a.double()) @ (b / units)
+    assert ((x.cpu() - exact).norm(dim=-2) / exact.norm(dim=-2)).quantile(0.8) < 100 * torch.finfo(dtype).eps
+
+
 def check_fit(a, b, device, slack):
     """Beside gelsd's, on columns of one size."""
     sizes = a.abs().amax(-2, keepdim=True)
