@@ -158,24 +158,30 @@ class _Pseudoinverse(NamedTuple):
         """Of x = A^+ b, by Golub and Pereyra's formula."""
         if of_a is None:
             return self.times(minus(of_b, None))
+        room = self._room()
         residual, residual_unit = _normalised(b - product(self.a, x), self.rank < self.a.shape[-2])
         direction, unit = _normalised(x, self.rank < self.a.shape[-1])
-        turn = product(of_a.mT, self.transposed_times(direction))
+        turn = product(of_a.mT, self.transposed_times(direction * room))
         tilt = self.transposed_times(product(of_a.mT, residual)) * residual_unit
         within = self.times(minus(of_b, product(of_a, x)) + tilt)
-        return within + self._null_part(turn, self.times(product(self.a, turn))) * unit
+        return within + self._null_part(turn, self.times(product(self.a, turn))) * unit / room
 
     def gradients(self, wanted: Wanted, gradient: Tensor, b: Tensor, x: Tensor) -> tuple[Tensor | None, Tensor]:
         """The adjoint of `tangent`."""
         if not wanted[0]:
             return None, self.transposed_times(gradient)
-        direction, unit = _normalised(x, self.rank < self.a.shape[-1])
-        both = self.transposed_times(torch.cat([gradient, direction], -1))
+        room, (direction, unit) = self._room(), _normalised(x, self.rank < self.a.shape[-1])
+        both = self.transposed_times(torch.cat([gradient, direction * room], -1))
         y = both.narrow(-1, 0, x.shape[-1])
         y_direction, y_unit = _normalised(y, self.rank < self.a.shape[-2])
-        left = both, (b - product(self.a, x)) * y_unit
-        right = -x, self._null_part(gradient, product(self.a.mT, y)) * unit, self.times(y_direction)
+        left = both, (b - product(self.a, x)) * y_unit / room
+        right = -x, self._null_part(gradient, product(self.a.mT, y)) * unit / room, self.times(y_direction * room)
         return product(*outer_operands(torch.cat(left, -1), torch.cat(right, -1), self.a)), y
+
+    def _room(self) -> Tensor:
+        """A size for vectors, at which the pseudoinverse of a tiny matrix does not make them overflow."""
+        sizes: Tensor = torch.linalg.vector_norm(self.a.detach(), 1, (-2, -1), keepdim=True)
+        return sizes.clamp(torch.finfo(sizes.dtype).tiny, 1).sqrt()
 
     def _null_part(self, vectors: Tensor, spanned: Tensor) -> Tensor:
         """`vectors - spanned` cancels in large columns, so it gives only the derivatives."""

@@ -407,11 +407,17 @@ def test_derivatives_are_in_range_where_the_true_ones_are(quick_device, shape, a
     assert_close(derivatives(2.0**a_bits, 2.0**b_bits), derivatives(1, 1))
 
 
-@pytest.mark.parametrize("shape", [(12, 16), (24, 40), (40, 24)], ids=str)
-def test_polynomials_whose_columns_underflow_have_gradients(quick_device, shape):
-    a, b = (each.to(quick_device) for each in polynomials(lambda t: 0.01 * t, shape, torch.float32, draws=20))
-    x = trilith.lstsq(a.requires_grad_(), b).solution
-    assert torch.autograd.grad((a @ x).sum(), a)[0].isfinite().all()
+@pytest.mark.parametrize(("end", "a_size", "b_size"), [(1e-2, 1, 1), (1e-4, 1e-20, 1), (1e-1, 1e-30, 1e-30)])
+@pytest.mark.parametrize("shape", [(8, 40), (12, 16), (24, 40), (40, 24)], ids=str)
+def test_polynomials_whose_columns_underflow_have_derivatives(quick_device, shape, end, a_size, b_size):
+    a, b = polynomials(lambda t: end * t, shape, torch.float32, draws=20)
+    a, b = a_size * a.to(quick_device), b_size * b.to(quick_device)
+
+    def fitted(a):
+        return a @ trilith.lstsq(a, b).solution
+
+    assert torch.func.vjp(fitted, a)[1](torch.ones_like(b))[0].isfinite().all()
+    assert torch.func.jvp(fitted, (a,), (a,))[1].isfinite().all()
 
 
 def test_the_second_derivative_of_the_residuals():
