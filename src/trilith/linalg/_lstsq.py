@@ -118,21 +118,24 @@ def _chosen(a: Tensor, b: Tensor, rank: Tensor, units: Tensor, **factors: Tensor
     fits are compared in those units, so that a spare solution that overflows in the caller's lets no bad one pass.
     """
     left, right, spare = _sides(*factors.values())
-    x = right.shortest(fitted := left.fitted(b))
     if not a.numel():
-        return x, _row_layout(a, b, torch.bool).allocate(a).zero_()
-    own, safe, scaled, eps = x * units, spare.shortest(fitted), _scaled(a, units), torch.finfo(a.dtype).eps
+        return right.shortest(left.fitted(b)), _row_layout(a, b, torch.bool).allocate(a).zero_()
+    sizes, eps = largest_entries(b, (-2,)), torch.finfo(a.dtype).eps
+    # In those units an unknown can be far larger than b, which must leave it room.
+    b_unit = (sizes / (torch.finfo(a.dtype).max * eps**2)).clamp_(min=1)
+    b, sizes = b / b_unit, sizes.div_(b_unit)
+    x = right.shortest(fitted := left.fitted(b))
+    own, safe, scaled = x * units, spare.shortest(fitted), _scaled(a, units)
     gap = largest_entries(product(scaled, own - safe), (-2,))
     terms = product(scaled.abs_(), torch.cat([own, safe], -1).abs_().mul_(eps))
     roundings, safe_roundings = terms.amax(-2, keepdim=True).tensor_split(2, -1)
     # The gap is rounded as those terms are, and can come out as zero by chance.
     gap.clamp_(min=(excess := roundings.sub(safe_roundings, alpha=_MOST_GROWTH)))
-    sizes = largest_entries(b, (-2,))
     # In heavy rows both solutions may round by more than that share, and then the spare one gains nothing.
     most = (_MOST_NOISE * sizes).where((excess > 0).logical_and_(safe_roundings < sizes), torch.inf)
     fits = gap <= (_NOISE * safe_roundings).clamp_(eps ** (1 / 3) * sizes, most)
     is_spare = (safe_roundings < torch.inf).logical_and_(rank < a.shape[-1]).masked_fill_(fits, False)
-    return torch.where(is_spare, safe.div_(units), x, out=x), is_spare[..., 0, :]
+    return torch.where(is_spare, safe.div_(units), x, out=x).mul_(b_unit), is_spare[..., 0, :]
 
 
 def _scaled(a: Tensor, units: Tensor) -> Tensor:

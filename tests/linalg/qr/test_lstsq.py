@@ -261,6 +261,13 @@ def test_polynomials_whose_columns_underflow_fit(any_device, shape, end, size):
     assert (misfits(a, trilith.lstsq(a.to(any_device), b.to(any_device)).solution, b) < 0.05).all()
 
 
+@pytest.mark.parametrize("shape", [(12, 12), (300, 7), (24, 30)], ids=str)
+def test_a_right_hand_side_near_the_end_of_the_range(quick_device, dtype, shape):
+    a, b = (each * (torch.finfo(dtype).max / 32) for each in polynomials(lambda t: t, shape, dtype, draws=5))
+    x = trilith.lstsq(a.to(quick_device), b.to(quick_device)).solution
+    assert (misfits(a / a.max(), x, b / a.max()) < 0.05).all()
+
+
 def test_a_bad_fit_does_not_stand_in_for_a_solution_that_overflows(quick_device):
     a, b = polynomials(lambda t: 0.1 * t, (24, 40), torch.float32)
     x = trilith.lstsq(a.to(quick_device), 1e15 * b.to(quick_device)).solution
