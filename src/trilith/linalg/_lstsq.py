@@ -132,7 +132,8 @@ def _chosen(a: Tensor, b: Tensor, rank: Tensor, units: Tensor, **factors: Tensor
     # The gap is rounded as those terms are, and can come out as zero by chance.
     gap.clamp_(min=(excess := roundings.sub(safe_roundings, alpha=_MOST_GROWTH)))
     # In heavy rows both solutions may round by more than that share, and then the spare one gains nothing.
-    most = (_MOST_NOISE * sizes).where((excess > 0).logical_and_(safe_roundings < sizes), torch.inf)
+    may_gain = (excess > 0).logical_or_(rank < a.shape[-2]).logical_and_(safe_roundings < sizes)
+    most = (_MOST_NOISE * sizes).where(may_gain, torch.inf)
     fits = gap <= (_NOISE * safe_roundings).clamp_(eps ** (1 / 3) * sizes, most)
     is_spare = (safe_roundings < torch.inf).logical_and_(rank < a.shape[-1]).masked_fill_(fits, False)
     return torch.where(is_spare, safe.div_(units), x, out=x).mul_(b_unit), is_spare[..., 0, :]

@@ -268,6 +268,11 @@ def test_a_right_hand_side_near_the_end_of_the_range(quick_device, dtype, shape)
     assert (misfits(a / a.max(), x, b / a.max()) < 0.05).all()
 
 
+def test_a_tiny_polynomial_gets_the_solution_that_cancels_less(quick_device):
+    a, b = (1e-30 * each for each in polynomials(lambda t: 0.3 * t, (40, 24), torch.float32))
+    assert misfits(a, trilith.lstsq(a.to(quick_device), b.to(quick_device)).solution, b).quantile(0.9) < 0.04
+
+
 def test_a_bad_fit_does_not_stand_in_for_a_solution_that_overflows(quick_device):
     a, b = polynomials(lambda t: 0.1 * t, (24, 40), torch.float32)
     x = trilith.lstsq(a.to(quick_device), 1e15 * b.to(quick_device)).solution
