@@ -17,13 +17,15 @@ from trilith._torch.internals import is_plain_call
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._formulas import constant_factors, minus, outer_operands, product
 from trilith.linalg._general import is_taken_for_vectors
-from trilith.linalg._graded import PivotedQr
+from trilith.linalg._graded import PivotedQr, plain_qr
+from trilith.linalg._lu import LASWP
 from trilith.linalg._pinv import largest_entries
 from trilith.linalg._rank import factors_as_given, factors_in_any_units
 from trilith.linalg._solves import as_right_hand_side, solution_of
 
 _NOISE, _MOST_NOISE = 64, 0.02  # by which two solutions' fits may differ: in eps of their terms, and as a share of b
 _MOST_GROWTH = 4  # of the shortest solution's terms over the spare one's, before their roundings count against it
+_ROOM = 2.0**-10  # of the range, for the last unknown of a fit that is cut short; those before it may be larger
 
 
 class LstsqResult(NamedTuple):
@@ -111,15 +113,15 @@ def _row_layout(a: Tensor, b: Tensor, dtype: torch.dtype) -> Result:
     return Result((*solution_of(a, b).shape[:-2], b.shape[-1]), dtype)
 
 
-def _chosen(a: Tensor, b: Tensor, rank: Tensor, units: Tensor, **factors: Tensor) -> tuple[Tensor, Tensor]:
-    """The solutions, and which of them are the spare ones: those that are shortest in the columns' own units.
+def _chosen(a: Tensor, b: Tensor, rank: Tensor, units: Tensor, **factors: Tensor) -> tuple[Tensor, ...]:
+    """The solutions; which are the spare ones, that are shortest in the columns' own units; and which are cut short.
 
     Among large columns that are nearly dependent, the shortest solution cancels itself. A good fit comes first. The
     fits are compared in those units, so that a spare solution that overflows in the caller's lets no bad one pass.
     """
     left, right, spare = _sides(*factors.values())
     if not a.numel():
-        return right.shortest(left.fitted(b)), _row_layout(a, b, torch.bool).allocate(a).zero_()
+        return right.shortest(left.fitted(b)), *(_row_layout(a, b, torch.bool).allocate(a).zero_() for _ in range(2))
     sizes, eps = largest_entries(b, (-2,)), torch.finfo(a.dtype).eps
     # In those units an unknown can be far larger than b, which must leave it room.
     b_unit = (sizes / (torch.finfo(a.dtype).max * eps**2)).clamp_(min=1)
@@ -127,6 +129,8 @@ def _chosen(a: Tensor, b: Tensor, rank: Tensor, units: Tensor, **factors: Tensor
     x = right.shortest(fitted := left.fitted(b))
     own, safe, scaled = x * units, spare.shortest(fitted), _scaled(a, units)
     gap = largest_entries(product(scaled, own - safe), (-2,))
+    cut = _by_large_columns(scaled, b, b_unit, *map(distinct_members, (rank, units, right.pivots)))
+    cut_misfit, misfit = (largest_entries(product(scaled, each).sub_(b), (-2,)) for each in (cut, safe))
     terms = product(scaled.abs_(), torch.cat([own, safe], -1).abs_().mul_(eps))
     roundings, safe_roundings = terms.amax(-2, keepdim=True).tensor_split(2, -1)
     # The gap is rounded as those terms are, and can come out as zero by chance.
@@ -136,7 +140,24 @@ def _chosen(a: Tensor, b: Tensor, rank: Tensor, units: Tensor, **factors: Tensor
     most = (_MOST_NOISE * sizes).where(may_gain, torch.inf)
     fits = gap <= (_NOISE * safe_roundings).clamp_(eps ** (1 / 3) * sizes, most)
     is_spare = (safe_roundings < torch.inf).logical_and_(rank < a.shape[-1]).masked_fill_(fits, False)
-    return torch.where(is_spare, safe.div_(units), x, out=x).mul_(b_unit), is_spare[..., 0, :]
+    torch.where(is_spare, safe.div_(units), x, out=x).mul_(b_unit)
+    is_cut = cut_misfit <= misfit.mul_(2).add_(sizes, alpha=_MOST_NOISE)
+    is_cut.masked_fill_(largest_entries(x, (-2,)) < torch.inf, False)
+    return torch.where(is_cut, cut.div_(units).mul_(b_unit), x, out=x), is_spare[..., 0, :], is_cut[..., 0, :]
+
+
+def _by_large_columns(scaled: Tensor, b: Tensor, b_unit: Tensor, rank: Tensor, units: Tensor, pivots: Tensor) -> Tensor:
+    """A fit by independent columns, in falling order of their units, that stops before an unknown would overflow.
+
+    It leaves out only columns that `gelsd` would not see.
+    """
+    is_leading = torch.arange(units.shape[-2], device=b.device)[:, None] < rank
+    sizes = units * LASWP(is_leading.to(b.dtype), pivots, True)
+    sizes, order = (each[..., : pivots.shape[-2], :] for each in sizes.sort(dim=-2, descending=True, stable=True))
+    columns = plain_qr(scaled.take_along_dim(order.mT, -1), sizes.mT > 0)
+    sizes = sizes.masked_fill(sizes > torch.finfo(b.dtype).eps * sizes[..., :1, :], torch.inf)
+    z = columns.fitted_in_part(b, sizes * (_ROOM * torch.finfo(b.dtype).max / b_unit))
+    return z.new_zeros(*z.shape[:-2], units.shape[-2], z.shape[-1]).scatter_(-2, order.expand_as(z), z)
 
 
 def _scaled(a: Tensor, units: Tensor) -> Tensor:
@@ -225,7 +246,10 @@ def _both_inverses(a: Tensor, rank: Tensor, *factors: Tensor) -> tuple[_Pseudoin
     return _Pseudoinverse(a, rank, left, right), _Pseudoinverse(scaled, rank, left, spare), units
 
 
-def _chosen_tangent(tangents: Changes, x: Tensor, choice: Tensor, a: Tensor, b: Tensor, *rest: Tensor) -> Any:
+def _chosen_tangent(
+    tangents: Changes, x: Tensor, choice: Tensor, is_cut: Tensor, a: Tensor, b: Tensor, *rest: Tensor
+) -> Any:
+    """A solution that is cut short has none."""
     (of_a, of_b), is_spare = tangents[:2], choice[..., None, :]
     inverse, scaled, units = _both_inverses(a, *rest)
     z = x.where(is_spare, 0) * units
@@ -235,14 +259,15 @@ def _chosen_tangent(tangents: Changes, x: Tensor, choice: Tensor, a: Tensor, b: 
         moved = of_a / units.mT
         growth = (scaled.a * moved).mean(-2, keepdim=True)  # of the units, as a share of them
         of_z = scaled.tangent(moved - scaled.a * growth, of_b, b, z) - z * growth.mT
-    return torch.where(is_spare, of_z / units, inverse.tangent(of_a, of_b, b, x.masked_fill(is_spare, 0))), None
+    of_x = torch.where(is_spare, of_z / units, inverse.tangent(of_a, of_b, b, x.masked_fill(is_spare, 0)))
+    return of_x.masked_fill(is_cut[..., None, :], torch.nan), None, None
 
 
 def _chosen_gradients(
-    wanted: Wanted, gradient: Tensor, x: Tensor, choice: Tensor, a: Tensor, b: Tensor, *rest: Tensor
+    wanted: Wanted, gradient: Tensor, x: Tensor, choice: Tensor, is_cut: Tensor, a: Tensor, b: Tensor, *rest: Tensor
 ) -> Changes:
     """The adjoint of `_chosen_tangent`."""
-    is_spare = choice[..., None, :]
+    is_spare, gradient = choice[..., None, :], gradient.masked_fill(is_cut[..., None, :], torch.nan)
     inverse, scaled, units = _both_inverses(a, *rest)
     z, of_z = x.where(is_spare, 0) * units, gradient.where(is_spare, 0) / units
     of_scaled, of_spare_b = scaled.gradients(wanted, of_z, b, z)
@@ -293,8 +318,10 @@ _SHORTEST: Operation = Operation(  # derivatives go to the matrix, and not to it
 )
 _CHOSEN = Operation(
     name="lstsq",
-    schema=f"(Tensor a, Tensor b, Tensor rank, {_WITH_SPARE}) -> (Tensor, Tensor)",
-    results=lambda a, b, **_: _solution_layout(a, b) | {"is_spare": _row_layout(a, b, torch.bool)},
+    schema=f"(Tensor a, Tensor b, Tensor rank, {_WITH_SPARE}) -> (Tensor, Tensor, Tensor)",
+    results=lambda a, b, **_: (
+        _solution_layout(a, b) | dict.fromkeys(("is_spare", "is_cut"), _row_layout(a, b, torch.bool))
+    ),
     reference=_chosen,
     build=None,
     derivatives=Derivatives(lambda results, *given: (*results, *given), _chosen_gradients, _chosen_tangent),

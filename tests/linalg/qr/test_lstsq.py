@@ -273,6 +273,31 @@ def test_a_tiny_polynomial_gets_the_solution_that_cancels_less(quick_device):
     assert misfits(a, trilith.lstsq(a.to(quick_device), b.to(quick_device)).solution, b).quantile(0.9) < 0.04
 
 
+@pytest.mark.parametrize(("end", "size"), [(1e-1, 1e25), (1e-2, 1e15), (1e-4, 1e6), (1e-4, 1e9)])
+@pytest.mark.parametrize("shape", [(24, 40), (20, 20), (40, 24)], ids=str)
+def test_small_columns_are_left_out_where_their_unknowns_would_overflow(any_device, shape, end, size):
+    a, b = polynomials(lambda t: end * t, shape, torch.float32, draws=2)
+    b = b * torch.tensor([1, size])
+    x, alone = (trilith.lstsq(a.to(any_device), each.to(any_device)).solution for each in (b, b[..., [0, 0]]))
+    assert (misfits(a, x, b) < 0.08).all()
+    assert torch.equal(x[..., 0], alone[..., 0])
+
+
+def test_a_solution_that_is_cut_short_has_no_derivatives(quick_device):
+    a = torch.diag(torch.tensor([1, 1e-30], device=quick_device))
+    b = torch.tensor([[1e20, 1], [1e12, 1]], device=quick_device)
+    x, of_x = torch.func.jvp(lambda b: trilith.lstsq(a, b).solution, (b,), (torch.ones_like(b),))
+    assert_close(x.cpu(), torch.tensor([[1e20, 1], [0, 1e30]]))
+    for each in (of_x, torch.func.grad(lambda b: trilith.lstsq(a, b).solution.sum())(b)):
+        assert each.isnan().tolist() == [[True, False]] * 2
+
+
+def test_columns_that_matter_are_not_left_out(any_device):
+    a, b = torch.randn(50, 2, device=any_device), torch.randn(50, device=any_device)
+    assert not trilith.lstsq(1e-30 * a, 1e30 * b).solution.isfinite().all()
+    assert not trilith.lstsq(a * a.new_tensor([1, 1e-30]), 1e20 * a[:, 1]).solution.isfinite().all()
+
+
 def test_a_bad_fit_does_not_stand_in_for_a_solution_that_overflows(quick_device):
     a, b = polynomials(lambda t: 0.1 * t, (24, 40), torch.float32)
     x = trilith.lstsq(a.to(quick_device), 1e15 * b.to(quick_device)).solution
