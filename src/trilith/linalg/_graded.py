@@ -49,7 +49,7 @@ class PivotedQr(NamedTuple):
         return _lu_solved(self.lu, x, is_transposed=False) if self.pivots.shape[-2] else x
 
     def fitted_in_part(self, b: Tensor, limits: Tensor) -> Tensor:
-        """The same without pivots, by the columns before the first whose unknown, as the last, would reach its limit."""
+        """The same without pivots, by the columns before the first whose unknown, as the last, reaches its limit."""
         turned, r = self._turned(b)[..., : self.tau.shape[-1], :], _square(self.packed)
         is_within = (turned / r.diagonal(dim1=-2, dim2=-1)[..., None]).abs_() < limits
         x: Tensor = SOLVE_TRIANGULAR(r, turned * is_within.cumprod(-2, dtype=r.dtype), True, True, False)
