@@ -244,9 +244,17 @@ def check_outputs():
     torch.testing.assert_close(gathered(factor) @ gathered(x), b)
 
 
+def broadcast_as_on_cuda(tensor, real=distributed.broadcast, **options):
+    """For a CUDA tensor, gloo copies the result into the sender's too."""
+    return real(tensor.copy_(tensor.clone()), **options)
+
+
+@mock.patch.object(distributed, "broadcast", broadcast_as_on_cuda)
 def check_a_graph_may_be_kept_but_not_differentiated():
     a, y = spread(damped_gram(n=13), 0).requires_grad_(), normal(13).to(DEVICE)
-    for result in (trilith.gaussian_log_prob(y, a), trilith.solve_spd(a, y), trilith.cholesky(a)):
+    many, factor = spread(normal(13, 7), 1), trilith.cholesky(a)
+    solutions = trilith.solve_spd(a, y), trilith.solve_spd(a, many), trilith.cholesky_solve(many, factor)
+    for result in (trilith.gaussian_log_prob(y, a), trilith.logdet_spd(a), *solutions, factor):
         loss = result.to_local().sum()
         first, second = (torch.autograd.grad(loss, a, retain_graph=True)[0] for _ in range(2))
         assert torch.equal(local(first), local(second))

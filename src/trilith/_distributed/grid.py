@@ -41,6 +41,8 @@ class Grid:
 
     def start_broadcast(self, tensor: Tensor, source: int) -> Any:
         """Of a contiguous tensor."""
+        if source == self.rank:
+            tensor = tensor.data  # gloo writes a CUDA tensor's values back, which autograd would take for a change
         return distributed.broadcast(tensor, group=self._group, group_src=source, async_op=True)
 
     def start_sum(self, tensor: Tensor) -> Any:
