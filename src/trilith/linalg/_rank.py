@@ -63,10 +63,12 @@ def factors_in_any_units(a: Tensor) -> tuple[Tensor, ...]:
 def _column_sizes(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Three rows: their scales; their norms once they are divided by those; and their root mean squares.
 
-    The first and the last have a floor. Without it, a column that underflows would get an unknown that overflows.
+    The first and the last have a floor. Without it, a column that underflows would get an unknown that overflows,
+    and its rounding errors would add to the rank.
     """
     limits, sizes = torch.finfo(a.dtype), largest_entries(a, (-2,))
-    floor = sizes.amax(-1, keepdim=True).mul_(limits.eps**2).clamp_(max=limits.tiny / limits.eps)
+    largest = sizes.amax(-1, keepdim=True)
+    floor = (largest * limits.eps**2).clamp_(limits.tiny, limits.tiny / limits.eps).clamp_(max=largest)
     scales = _powers_of_two(sizes).clamp_(min=floor)
     lengths = (a / scales).norm(dim=-2, keepdim=True)
     units = (lengths / math.sqrt(a.shape[-2])).mul_(scales).hypot_(floor.clamp_(min=limits.tiny))

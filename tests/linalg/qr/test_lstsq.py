@@ -270,7 +270,9 @@ def test_a_right_hand_side_near_the_end_of_the_range(quick_device, dtype, shape)
 
 def test_a_tiny_polynomial_gets_the_solution_that_cancels_less(quick_device):
     a, b = (1e-30 * each for each in polynomials(lambda t: 0.3 * t, (40, 24), torch.float32))
-    assert misfits(a, trilith.lstsq(a.to(quick_device), b.to(quick_device)).solution, b).quantile(0.9) < 0.04
+    result = trilith.lstsq(a.to(quick_device), b.to(quick_device))
+    assert misfits(a, result.solution, b).quantile(0.9) < 0.02
+    assert result.rank.max() <= 13  # as at an ordinary size: what underflow has rounded adds nothing
 
 
 @pytest.mark.parametrize(("end", "size"), [(1e-1, 1e25), (1e-2, 1e15), (1e-4, 1e6), (1e-4, 1e9)])
