@@ -33,12 +33,13 @@ def network(monkeypatch):
         def __init__(self, weights, **options):
             Echo.weights, Echo.options = weights, options
 
-        def sample(self, images, tokens, noise):
+        def sample(self, images, tokens, noise, held=None):
             Echo.images, Echo.tokens = images.cpu(), tokens.tolist()
             Echo.prompt = tokenizer.decode(Echo.tokens)
+            Echo.held = held
             return noise.clone()
 
-        def prepare(self, views, tokens, is_widened=False):
+        def prepare(self, views, tokens, is_widened=False, holds_actions=False):
             Echo.prepared.add((views, tokens))
 
     tokenizer = checkpoints.tokenizer()

@@ -48,7 +48,7 @@ def test_a_column_that_never_moved_is_treated_as_lerobot_does(tmp_path, network,
 
 def test_the_network_s_options_follow_the_config_unless_they_are_given(tmp_path, network):
     folder = LerobotPipeline().save(tmp_path, chunk_size=7, num_inference_steps=5, dtype="bfloat16")
-    common = {"dtype": "bf16", "device": torch.device("cpu"), "offloads": False}
+    common = {"dtype": "bf16", "device": torch.device("cpu"), "offloads": False, "holds_actions": False}
     Policy.load(folder, device="cpu")
     assert network.options == common | {"chunk": 7, "steps": 5, "round_frequencies": True}
     Policy.load(folder, device="cpu", chunk=3, steps=2, round_frequencies=False)

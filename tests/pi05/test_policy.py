@@ -22,6 +22,7 @@ print('trilith.pi05' in sys.modules, trilith.pi05.Policy.__name__, {extras} & sy
 
 def test_the_public_members_are_those_that_are_documented():
     members = "load from_state_dict infer sample warm_up calibrate save_calibration fork chunk dtype device metadata"
+    members += " max_delay"
     assert {name for name in vars(Policy) if not name.startswith("_")} == set(members.split())
     with pytest.raises(TypeError, match=r"Policy\.load"):
         Policy("lerobot/pi05_base", dtype="fp8")
@@ -103,7 +104,10 @@ def test_observations_as_lerobot_and_numpy_hold_them(lerobot_folder, network, pr
         ({"observation/state": [0] * 7 + [np.nan]}, "Inf or NaN"),
         ({"prompt": None}, "lacks prompt"),
         ({"prompt": " \n"}, "prompt is empty"),
-        ({"prev_chunk_left_over": np.zeros((2, 7)), "inference_delay": 2}, "real-time chunking is not supported"),
+        (
+            {"prev_chunk_left_over": np.zeros((2, 7)), "inference_delay": 2},
+            "guided real-time chunking is not supported",
+        ),
         ({"noise": np.zeros((CHUNK, 7))}, r"noise is .* \(4, 32\)"),
         ({"prompt": 5}, "prompt is a int"),
         ({"prompt": b"\xff"}, "UTF-8"),
@@ -154,6 +158,7 @@ def test_a_bad_argument_of_sample_is_named(network, name, value, message):
         {"relative_actions": [True, False]},
         {"relative_actions": True},
         {"steps": 0},
+        {"max_delay": -1},
         {"allow": "far_state"},
         {"allow": ["everything"]},
         {"reset_pose": [0, float("inf")]},

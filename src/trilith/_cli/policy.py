@@ -37,6 +37,7 @@ def _loader(
     round_frequencies: Annotated[bool | None, Option(help="Round RoPE's frequencies to BF16.")] = None,
     chunk: Annotated[int | None, Option(help="The number of actions in one answer.")] = None,
     steps: Annotated[int | None, Option(help="The number of denoising steps.")] = None,
+    max_delay: Annotated[int | None, Option(help="The longest prefix of actions in training.")] = None,
     default_prompt: Annotated[str | None, Option(help="For observations that have none.")] = None,
     reset_pose: Annotated[str | None, Option(help="Joint angles for the client, with commas between.")] = None,
     allow: Annotated[str | None, Option(help="Faults that are no errors, such as far_state,long_prompt.")] = None,

@@ -33,6 +33,14 @@ def actions_for_robot(actions: Floats) -> Floats:
     return converted
 
 
+def actions_for_network(actions: Floats) -> Floats:
+    """The inverse of `actions_for_robot`."""
+    converted: Floats = actions * _SIGNS
+    closed, opened = _COMMANDED_ANGLES
+    converted[:, _GRIPPERS] = closed + converted[:, _GRIPPERS] * (opened - closed) - _TRAINED_ANGLES[0]
+    return converted
+
+
 def _share_of(limits: tuple[float, float], angles: Floats) -> Floats:
     closed, opened = limits
     return (angles - closed) / (opened - closed)

@@ -43,7 +43,7 @@ class Calibrator:
 
     def measure(self, network: Network, samples: Sequence[Inputs], faults: Faults) -> CalibrationReport:
         """The new scales replace any earlier ones."""
-        for number, (images, _, _) in enumerate(samples):
+        for number, (images, *_) in enumerate(samples):
             for view in (view for view, image in enumerate(images) if _is_blank(image)):
                 faults.report("blank_images", f"sample {number}: view {view} is blank, as from a camera that is off")
         if len(samples) < _ENOUGH_SAMPLES:
@@ -51,7 +51,7 @@ class Calibrator:
             warnings.warn(f"the calibration has {len(samples)}: {advice}", PolicyWarning, stacklevel=3)
         report = network.calibrate(samples)
         assert network.calibration is not None
-        self._calibration = Calibration(network.calibration, {len(images) for images, _, _ in samples})
+        self._calibration = Calibration(network.calibration, {len(images) for images, *_ in samples})
         return report
 
     def save(self, path: PathName) -> None:

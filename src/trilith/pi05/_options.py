@@ -42,6 +42,7 @@ class Options:
     action_size: int | None = None
     chunk: int | None = None
     steps: int | None = None
+    max_delay: int | None = None
     image_padding: float | None = None
     default_prompt: str | None = None
     reset_pose: Sequence[float] | None = None
@@ -118,5 +119,6 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "action_size": (lambda value: is_whole(value, 1), "a positive whole number"),
     "chunk": (lambda value: is_whole(value, 1, MAX_CHUNK), f"a whole number from 1 to {MAX_CHUNK}"),
     "steps": (lambda value: is_whole(value, 1, MAX_STEPS), f"a whole number from 1 to {MAX_STEPS}"),
+    "max_delay": (lambda value: is_whole(value, 0), "a whole number, 0 or more,"),
     "image_padding": (lambda value: isinstance(value, Real) and -3 <= float(value) <= 1, "a number from -3 to 1"),
 }

@@ -14,6 +14,7 @@ from trilith._errors import ArgumentError, ArgumentTypeError, require_extra
 from trilith._jit.device import Device
 from trilith.pi05._checkpoint import read_checkpoint
 from trilith.pi05._checkpoint.description import Description
+from trilith.pi05._chunking import LEFT_OVER, held_in
 from trilith.pi05._errors import NonFiniteActionsError
 from trilith.pi05._faults import Faults
 from trilith.pi05._layout import MAX_VIEWS, STEPS
@@ -22,8 +23,9 @@ from trilith.pi05._options import Options, PathName, chosen, device_for, is_path
 from trilith.pi05._prompt import MAX_TOKENS
 from trilith.pi05._robots import Observation, Rig
 from trilith.pi05._sampler import Sampler
+from trilith.pi05._statistics import Floats
 from trilith.pi05._tensors import Inputs, Limits
-from trilith.pi05._translator import Translator
+from trilith.pi05._translator import Request, Translator
 from trilith.pi05._weights import read_weights
 
 
@@ -41,15 +43,20 @@ class Policy:
         device: torch.device,
         options: Options,
     ) -> Self:
+        longest = description.chunk - 1
+        description = description._replace(max_delay=chosen(options.max_delay, min(description.max_delay, longest)))
+        if description.max_delay > longest:
+            raise ArgumentError(
+                f"max_delay is {options.max_delay}, but it must be less than chunk, {description.chunk}"
+            )
         weights, translator = read_weights(state_dict), description.translator
         vocabulary = len(weights.prefix.embedding)
         if translator:
             translator.tokenizer.check_fits(vocabulary)
         self._translator, self._reset_pose = translator, description.reset_pose
         self._allowed, self._rig = tuple(options.allow or ()), Rig()
-        self._limits = Limits(
-            description.chunk, vocabulary, translator.wording.max_tokens if translator else MAX_TOKENS
-        )
+        max_tokens = translator.wording.max_tokens if translator else MAX_TOKENS
+        self._limits = Limits(description.chunk, vocabulary, max_tokens, description.max_delay)
         self._lock = threading.Lock()
         self._sampler = Sampler(weights, description, dtype, device, options)
         return self
@@ -75,6 +82,7 @@ class Policy:
         relative_actions: Sequence[int] | None = None,
         convert_aloha: bool | None = None,
         chunk: int | None = None,
+        max_delay: int | None = None,
         pad_state: bool | None = None,
         image_padding: float | None = None,
         round_frequencies: bool | None = None,
@@ -104,6 +112,7 @@ class Policy:
             relative_actions: The columns of the actions to which the state is added.
             convert_aloha: Whether ALOHA's joint signs and grippers are converted: openpi's adapt_to_pi.
             chunk: The number of actions that one call gives.
+            max_delay: For real-time chunking, the longest prefix of actions that training held fixed.
             pad_state: Whether the state in the prompt is filled up with zeros, as lerobot 0.4 did.
             image_padding: The value around a frame that is not square: -1, black; lerobot 0.4 had -3.
             round_frequencies: Whether RoPE's frequencies are rounded to BF16, as training in BF16 PyTorch does.
@@ -132,6 +141,7 @@ class Policy:
         dtype: str = "bf16",
         device: Device = None,
         steps: int = STEPS,
+        max_delay: int = 0,
         round_frequencies: bool = False,
         calibration: PathName | None = None,
         on_saturation: str | None = None,
@@ -156,6 +166,11 @@ class Policy:
         return self._limits.chunk
 
     @property
+    def max_delay(self) -> int:
+        """The most actions of an earlier chunk that a call may hold fixed. With 0 there is no real-time chunking."""
+        return self._limits.max_delay
+
+    @property
     def device(self) -> torch.device:
         """Where the network runs."""
         return self._sampler.device
@@ -167,9 +182,10 @@ class Policy:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """What a server first tells its client: "model", "chunk", "dtype" and, if there is one, "reset_pose"."""
+        """What a server first tells its client: "model", "chunk", "dtype", and any "reset_pose" or "max_delay"."""
         pose = {"reset_pose": list(map(float, self._reset_pose))} if self._reset_pose else {}
-        return {"model": "pi05", "chunk": self.chunk, "dtype": self.dtype, **pose}
+        delay = {"max_delay": self.max_delay} if self.max_delay else {}
+        return {"model": "pi05", "chunk": self.chunk, "dtype": self.dtype, **pose, **delay}
 
     def fork(self) -> Self:
         """A policy for another robot, which may have other optional cameras. The two share their network."""
@@ -183,7 +199,9 @@ class Policy:
         Args:
             observation: Images, state and "prompt", under the robot's keys: LIBERO's are "observation/image",
                 "observation/wrist_image" and "observation/state". Images are RGB of any size, with channels first or
-                last, as uint8 or as floats from 0 to 1. It is left unchanged.
+                last, as uint8 or as floats from 0 to 1. It is left unchanged. For real-time chunking it also has
+                "prev_chunk_left_over", the last reply's actions from the one that is due now, and "inference_delay",
+                the number of them that the robot carries out while it waits. The new actions begin with those.
             noise: (chunk, 32), from which the actions are made. By default the observation's, or `torch.randn`'s.
 
         Returns:
@@ -194,29 +212,33 @@ class Policy:
         with self._lock:
             request = translator.request_for(observation, self.device, faults)
             start = self._limits.noise_from(noise, observation.get("noise"))
+            inputs, held = self._with_prefix(observation, request, start)
             self._rig.check(request.optional_cameras)
             began = time.perf_counter()
-            sampled = self._sampler((request.images, request.tokens, start))
+            sampled = self._sampler(inputs)
             seconds = time.perf_counter() - began
         actions = translator.actions_for(request, sampled.on_host)
+        if held is not None:
+            actions[: len(held)] = held  # without the rounding of the way there and back
         if not np.isfinite(actions).all():
             raise NonFiniteActionsError("the actions overflow float32 in the robot's units")
         timing = {"infer_ms": seconds * 1e3}
         return {"actions": actions, "dtype": sampled.dtype, "faults": faults.found, "policy_timing": timing}
 
-    def sample(self, images: Tensor, tokens: Tensor, noise: Tensor) -> Tensor:
+    def sample(self, images: Tensor, tokens: Tensor, noise: Tensor, action_prefix: Tensor | None = None) -> Tensor:
         """The network alone. It waits for the result, to check it.
 
         Args:
             images: (views, 3, 224, 224), from -1 to 1.
             tokens: (T,) ids, without padding.
             noise: (chunk, 32).
+            action_prefix: (delay, up to 32) normalised actions, with which the result begins.
 
         Returns:
             Normalised actions: a new float32 tensor of (chunk, 32) on the policy's device.
         """
         with self._lock:
-            return self._sampler(self._limits.checked(images, tokens, noise)).on_device
+            return self._sampler(self._limits.checked(images, tokens, noise, action_prefix)).on_device
 
     def warm_up(self) -> None:
         """Compile and capture for every prompt length and number of views, so that no later call waits for that."""
@@ -224,10 +246,10 @@ class Policy:
             counts = self._translator.view_counts() if self._translator else set(range(1, MAX_VIEWS + 1))
             self._sampler.warm_up(counts, self._limits.max_tokens)
 
-    def calibrate(self, samples: Iterable[Observation | tuple[Tensor, Tensor, Tensor]]) -> CalibrationReport | None:
+    def calibrate(self, samples: Iterable[Observation | tuple[Tensor, ...]]) -> CalibrationReport | None:
         """Measure FP8's scales, which it needs before its first call. In other types this does nothing.
 
-        Give 8 to 32 varied observations from the real robot, or (images, tokens, noise) as `sample` takes them.
+        Give 8 to 32 varied observations from the real robot, or tuples of `sample`'s arguments.
         It returns FP8's error against BF16 on them, and the products that stay in BF16.
         """
         if isinstance(samples, Mapping):
@@ -251,16 +273,24 @@ class Policy:
         self._sampler.calibrator.save(path)
 
     def _inputs_of(self, number: int, sample: Any, faults: Faults, generator: torch.Generator) -> Inputs:
-        if isinstance(sample, tuple | list) and len(sample) == 3:
+        if isinstance(sample, tuple | list) and len(sample) in (3, 4):
             return self._limits.checked(*sample)
         if not isinstance(sample, Mapping):
             kind = type(sample).__name__
             raise ArgumentTypeError(f"a sample is a {kind}, but an observation or (images, tokens, noise) is needed")
         try:
             request = self._needed_translator().request_for(sample, self.device, faults)
+            return self._with_prefix(sample, request, self._limits.drawn_noise(generator))[0]
         except ArgumentError as error:
             raise type(error)(f"sample {number}: {error}") from error
-        return request.images, request.tokens, self._limits.drawn_noise(generator)
+
+    def _with_prefix(self, observation: Observation, request: Request, noise: Tensor) -> tuple[Inputs, Floats | None]:
+        """The network's inputs, and the actions that they hold fixed, in the robot's units."""
+        inputs = request.images, request.tokens, noise
+        if (held := held_in(observation, request.action_size, self.max_delay)) is None:
+            return inputs, None
+        normalised = self._needed_translator().normalised(request, held)
+        return (*inputs, self._limits.checked_prefix(LEFT_OVER, normalised)), held
 
     def _needed_translator(self) -> Translator:
         if self._translator is None:

@@ -15,7 +15,6 @@ Observation = Mapping[str, Any]
 
 _PROMPT_KEYS = ("prompt", "task")
 """openpi's and lerobot's."""
-_CHUNKING_KEYS = ("prev_chunk_left_over", "prev_action_chunk", "inference_delay", "execution_horizon")
 _ABSENT = object()
 
 
@@ -102,8 +101,6 @@ def sender_of(observation: Observation, robots: Sequence[Robot], needs_state: bo
     """The first robot whose keys are all there."""
     if not isinstance(observation, Mapping):
         raise ArgumentTypeError(f"the observation is a {type(observation).__name__}, but a mapping is needed")
-    if keys_given := [key for key in _CHUNKING_KEYS if observation.get(key) is not None]:
-        raise ArgumentError(f"the observation has {', '.join(keys_given)}, but real-time chunking is not supported")
     shortfalls = []
     for robot in robots:
         keys = robot.needed_cameras + (robot.state_keys if needs_state else ())

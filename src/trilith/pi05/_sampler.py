@@ -1,5 +1,6 @@
 """The network, with checked results: FP8's scales hold, it has not saturated, and the actions are finite."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ class Sampler:
         self.dtype, self.device = dtype, device
         self.calibrator = Calibrator(weights, description, options.calibration) if dtype == "fp8" else None
         self._falls_back = dtype == "fp8" and options.on_saturation != "raise"
+        self._holds_actions = description.max_delay > 0
         self.network = Network(
             weights,
             chunk=description.chunk,
@@ -42,6 +44,7 @@ class Sampler:
             device=device,
             round_frequencies=description.round_frequencies,
             offloads=dtype == "fp8" and not self._falls_back,
+            holds_actions=self._holds_actions,
         )
         if self.calibrator:
             self.calibrator.restore(self.network)
@@ -59,11 +62,13 @@ class Sampler:
 
     def warm_up(self, view_counts: set[int], max_tokens: int) -> None:
         """Also for BF16's answers: a moving robot cannot wait for a compiler."""
-        for views in self.calibrator.covered(view_counts) if self.calibrator else view_counts:
-            for tokens in range(max_tokens, 0, -1):
-                self.network.prepare(views, tokens)
-                if self._falls_back:
-                    self.network.prepare(views, tokens, is_widened=True)
+        for views, tokens, is_widened, holds_actions in itertools.product(
+            self.calibrator.covered(view_counts) if self.calibrator else view_counts,
+            range(max_tokens, 0, -1),
+            {False, self._falls_back},
+            {False, self._holds_actions},
+        ):
+            self.network.prepare(views, tokens, is_widened=is_widened, holds_actions=holds_actions)
 
     def _finite(self, actions: Tensor, dtype: str) -> Sampled | None:
         on_host = actions.cpu().numpy()

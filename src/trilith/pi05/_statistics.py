@@ -26,6 +26,12 @@ class Scaling(NamedTuple):
     factor: Floats
     shift: int
 
+    @classmethod
+    def identity(cls, size: int) -> "Scaling":
+        """For values that are in the network's units already."""
+        ones = np.ones(size, np.float32)
+        return cls(np.zeros_like(ones), ones, ones, shift=0)
+
     def normalised(self, values: Floats) -> Floats:
         """In the network's units."""
         size = values.shape[-1]
@@ -67,8 +73,7 @@ class Statistics(NamedTuple):
     def as_lerobot(self, mode: str, epsilon: float, size: int) -> Scaling:
         """`size` counts only if nothing is normalised and there are no statistics."""
         if mode == "IDENTITY":
-            ones = np.ones(np.size(self.values["mean"]) if "mean" in self.values else size, np.float32)
-            return Scaling(np.zeros_like(ones), ones, ones, shift=0)
+            return Scaling.identity(np.size(self.values["mean"]) if "mean" in self.values else size)
         if mode == "MEAN_STD":
             mean, deviation = self._pair("mean", "std", np.float32)
             return Scaling(mean, self._not_negative(deviation, "std") + np.float32(epsilon), deviation, shift=0)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from trilith._errors import ArgumentError, ArgumentTypeError
+from trilith.pi05._chunking import check_trained
 from trilith.pi05._images import OVERSHOOT
 from trilith.pi05._layout import ACTION_WIDTH, IMAGE_SIZE, MAX_VIEWS
 from trilith.pi05._robots import as_array
 
-Inputs = tuple[Tensor, Tensor, Tensor]
-"""Images with channels last, token ids, and noise."""
+Inputs = tuple[Tensor, Tensor, Tensor] | tuple[Tensor, Tensor, Tensor, Tensor]
+"""Images with channels last, token ids, noise and, if there are any, the first actions, which are held fixed."""
 
 
 class Limits(NamedTuple):
@@ -21,10 +22,27 @@ class Limits(NamedTuple):
     chunk: int
     vocabulary: int
     max_tokens: int
+    max_delay: int
 
-    def checked(self, images: Any, tokens: Any, noise: Any) -> Inputs:
+    def checked(self, images: Any, tokens: Any, noise: Any, action_prefix: Any = None) -> Inputs:
         """From the arguments of `Policy.sample`."""
-        return _checked_images(images), self._checked_tokens(tokens), self._checked_noise(noise)
+        inputs = _checked_images(images), self._checked_tokens(tokens), self._checked_noise(noise)
+        if action_prefix is None:
+            return inputs
+        held = self.checked_prefix("action_prefix", action_prefix)
+        return (*inputs, held) if len(held) else inputs
+
+    def checked_prefix(self, name: str, value: Any) -> Tensor:
+        """Normalised actions, filled up to the network's width with zeros, as in training."""
+        check_trained(f"{name} is given", self.max_delay)
+        held = _as_tensor(name, value)
+        fits = held.ndim == 2 and len(held) <= self.max_delay and 1 <= held.shape[1] <= ACTION_WIDTH
+        if not fits or not held.is_floating_point():
+            needed = f"floats of shape (0 to max_delay, which is {self.max_delay}, 1 to {ACTION_WIDTH})"
+            raise ArgumentError(f"{name} is {_described(held)}, but {needed} are needed")
+        if not (held := held.float()).isfinite().all():
+            raise ArgumentError(f"{name} holds Inf or NaN as normalised float32, but finite numbers are needed")
+        return torch.nn.functional.pad(held, (0, ACTION_WIDTH - held.shape[1]))
 
     def noise_from(self, argument: Any, observed: Any) -> Tensor:
         """`infer`'s argument, or the observation's entry, or new noise."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from trilith._errors import ArgumentError
 from trilith.pi05 import _aloha
 from trilith.pi05._calibration import short_digest
+from trilith.pi05._chunking import LEFT_OVER
 from trilith.pi05._faults import Faults
 from trilith.pi05._images import Framing
 from trilith.pi05._prompt import Wording
@@ -64,6 +65,18 @@ class Translator(NamedTuple):
             columns = list(self.relative_actions)
             actions[:, columns] += request.state[columns]
         return (_aloha.actions_for_robot(actions) if self.converts_aloha else actions).astype(np.float32)
+
+    def normalised(self, request: Request, actions: Floats) -> Floats:
+        """The inverse of `actions_for`. An earlier chunk's actions become relative to this request's state."""
+        if request.action_size < (size := self.action_scaling.unpadded_size):
+            raise ArgumentError(
+                f"{LEFT_OVER} needs all {size} columns of training, but action_size is {request.action_size}"
+            )
+        actions = _aloha.actions_for_network(actions) if self.converts_aloha else actions.copy()
+        if request.state is not None:
+            columns = list(self.relative_actions)
+            actions[:, columns] -= request.state[columns]
+        return self.action_scaling.normalised(actions)
 
     def view_counts(self) -> set[int]:
         """How many images an observation may give."""

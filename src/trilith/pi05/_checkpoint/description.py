@@ -31,6 +31,8 @@ class Description(NamedTuple):
     translator: Translator | None
     """A bare state dict has none."""
     reset_pose: Sequence[float] | None = None
+    max_delay: int = 0
+    """The longest prefix of actions that training held fixed."""
 
 
 def read_statistics(source: PathName | Mapping[str, Any]) -> tuple[Statistics, Statistics]:

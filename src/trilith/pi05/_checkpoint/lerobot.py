@@ -19,7 +19,7 @@ from trilith.pi05._statistics import LEROBOT_MODES, Scaling, Statistics
 from trilith.pi05._tokenizer import read_tokenizer
 from trilith.pi05._translator import Translator
 
-_FIXED = {
+FIXED = {
     "type": "pi05",
     "n_obs_steps": 1,
     "max_action_dim": ACTION_WIDTH,
@@ -32,9 +32,10 @@ _FIXED = {
 _FOR_TRAINING = ("optimizer_", "scheduler_", "time_sampling_")
 _HARMLESS = (
     *("paligemma_variant", "action_expert_variant"),  # the weights' shapes say the same
-    *("tokenizer_max_length", "action_feature_names"),  # the processors' copies count
+    *("tokenizer_max_length", "text_tokenizer_name", "action_feature_names"),  # the processors' copies count
     *("memory_frames", "memory_stride", "memory_temporal_attention_every"),  # memory is off
-    *("rtc_config", "rtc_training_max_delay"),  # they act only on an earlier chunk, and a call that has one is refused
+    "rtc_config",  # it acts only on an earlier chunk, and a call that has one chooses the form itself
+    "trilith",  # the options of the plug-in for lerobot, which passes them on itself
     "use_peft",  # it stays true after a merge
     *("n_action_steps", "empty_cameras", "device", "use_amp", "compile_model", "compile_mode"),
     *("gradient_checkpointing", "freeze_vision_encoder", "train_expert_only"),
@@ -47,7 +48,7 @@ def describe(
     folder: Path, config: Settings, options: Options, questions: Questions, stored_type: StoredType
 ) -> Description:
     """As the lerobot that trained it runs it, where a model in BF16 also has RoPE's frequencies in BF16."""
-    for name, value in _FIXED.items():
+    for name, value in FIXED.items():
         config.among(name, value)
     for name in ("openpi_config", "lora_merged"):
         if getattr(options, name):
@@ -58,6 +59,7 @@ def describe(
         chunk=chosen(options.chunk, config.count("chunk_size", MAX_CHUNK, default=50)),
         steps=chosen(options.steps, config.count("num_inference_steps", MAX_STEPS, default=STEPS)),
         round_frequencies=chosen(options.round_frequencies, config.among("dtype", "float32", "bfloat16") == "bfloat16"),
+        max_delay=config.count("rtc_training_max_delay", MAX_CHUNK, default=0, least=0),
         translator=_translator(folder, config, options, questions, stored_type),
         reset_pose=options.reset_pose,
     )

@@ -48,11 +48,11 @@ class Settings:
             raise self.error(name, value, _KINDS[kind])
         return value
 
-    def count(self, name: str, most: int, default: int | None = None) -> int:
-        """A whole number from 1."""
+    def count(self, name: str, most: int, default: int | None = None, least: int = 1) -> int:
+        """A whole number."""
         value = self.left.pop(name, default)
-        if not is_whole(value, 1, most):
-            raise self.error(name, value, f"a whole number from 1 to {most}")
+        if not is_whole(value, least, most):
+            raise self.error(name, value, f"a whole number from {least} to {most}")
         return int(value)
 
     def positive(self, name: str) -> float:

@@ -10,7 +10,9 @@ from trilith.pi05._network.projection import Storage
 class Frame:
     """Room for some views and a prompt of up to `capacity` tokens. The real tokens come first."""
 
-    def __init__(self, views: int, capacity: int, chunk: int, table: Tensor, storage: Storage) -> None:
+    def __init__(
+        self, views: int, capacity: int, chunk: int, table: Tensor, storage: Storage, holds_actions: bool
+    ) -> None:
         self.image_rows = views * TOKENS_PER_VIEW
         self.rows, self.chunk = self.image_rows + capacity, chunk
         self.table = storage.exact(table)
@@ -21,14 +23,19 @@ class Frame:
         self._mid_grey = self.table.new_full((), 255 / 2)  # with a number, the quotient would have the default type
         self._row_numbers = torch.arange(self.rows, device=storage.device)
         self._chunk_offsets = torch.arange(chunk, device=storage.device)
+        self.is_held = self.noise.new_zeros(chunk, 1, dtype=torch.bool) if holds_actions else None
+        """The rows of `noise` that are finished actions."""
 
-    def fill(self, images: Tensor, tokens: Tensor, noise: Tensor) -> None:
+    def fill(self, images: Tensor, tokens: Tensor, noise: Tensor, held: Tensor | None = None) -> None:
         """This does not wait for the GPU."""
         if images.dtype == torch.uint8:
             images = images.to(self.images.device, non_blocking=self.images.is_cuda).div(self._mid_grey).sub_(1)
         for buffer, source in (self.images, images), (self.tokens[: len(tokens)], tokens), (self.noise, noise):
             buffer.copy_(source, non_blocking=buffer.is_cuda)
         self.length.fill_(self.image_rows + len(tokens))
+        if held is not None:
+            self.noise[: len(held)].copy_(held, non_blocking=self.noise.is_cuda)
+            torch.lt(self._chunk_offsets[:, None], len(held), out=self.is_held)
 
     def padded_prefix(self) -> tuple[Tensor, Tensor]:
         """The tokens, and every row's rotations.

@@ -78,7 +78,7 @@ class _Stacks(NamedTuple):
         self.prefix.embed(tokens, x[frame.image_rows :])
         self.prefix(x, table, prefix_caches)
         table = frame.action_table()  # PyTorch's kernels never use PDL, so the expert finds the caches finished
-        return _Stages(image_tokens, cache, self.expert(actions, table, expert_caches), actions)
+        return _Stages(image_tokens, cache, self.expert(actions, table, expert_caches, frame.is_held), actions)
 
 
 def _run(stacks: _Stacks, scales: Scales, is_widened: bool, frame: Frame) -> _Stages:
@@ -102,6 +102,7 @@ class Network:
         device: torch.device,
         round_frequencies: bool,
         offloads: bool = False,
+        holds_actions: bool = False,
     ) -> None:
         if device.type == "cuda":
             device = torch.device("cuda", gpu_index(device))
@@ -111,20 +112,23 @@ class Network:
         self._stacks = _Stacks(
             VisionStack(weights.vision, storage),
             PrefixStack(weights.prefix, storage),
-            ExpertStack(weights.expert, steps, storage),
+            ExpertStack(weights.expert, steps, storage, holds_actions),
         )
         products = {name: stack.products for name, stack in self._stacks._asdict().items()}
         self._scales = Scales(products if storage.has_fp8 else {}, device)
         self._graphs: Graphs[_Stages] | None = Graphs(device) if device.type == "cuda" else None
 
-    def sample(self, images: Tensor, tokens: Tensor, noise: Tensor, *, is_widened: bool = False) -> Tensor:
+    def sample(
+        self, images: Tensor, tokens: Tensor, noise: Tensor, held: Tensor | None = None, *, is_widened: bool = False
+    ) -> Tensor:
         """Normalised actions, from (views, height, width, 3) in uint8 or in [-1, 1], token ids and noise.
 
         If FP8 saturates, the first is NaN. With `is_widened`, an FP8 network gives a BF16 network's actions.
+        They begin with `held`, which needs a network that `holds_actions`.
         """
-        return self._infer((images, tokens, noise), lambda stages: stages.actions.clone(), is_widened)
+        return self._infer(images, tokens, noise, held, lambda stages: stages.actions.clone(), is_widened)
 
-    def trace(self, images: Tensor, tokens: Tensor, noise: Tensor) -> Trace:
+    def trace(self, images: Tensor, tokens: Tensor, noise: Tensor, held: Tensor | None = None) -> Trace:
         """The same run as `sample`'s."""
         length = len(images) * TOKENS_PER_VIEW + len(tokens)
 
@@ -133,12 +137,12 @@ class Network:
             velocities = torch.stack(stages.velocities)
             return Trace(stages.image_tokens.clone(), in_halves(keys), values, velocities, stages.actions.clone())
 
-        return self._infer((images, tokens, noise), read, is_widened=False)
+        return self._infer(images, tokens, noise, held, read, is_widened=False)
 
-    def prepare(self, views: int, tokens: int, *, is_widened: bool = False) -> Kind:
+    def prepare(self, views: int, tokens: int, *, is_widened: bool = False, holds_actions: bool = False) -> Kind:
         """Compile and capture now what `sample` would at its first call of this size."""
         self._scales.require()
-        kind = Kind(views, round_up(tokens, BUCKET), is_widened)
+        kind = Kind(views, round_up(tokens, BUCKET), is_widened, holds_actions)
         if self._graphs and kind not in self._graphs:
             self._graphs.capture(kind, self._frame, partial(_run, self._stacks, self._scales, is_widened))
         return kind
@@ -168,16 +172,25 @@ class Network:
             self._graphs.clear()
 
     @torch.no_grad()
-    def _infer(self, inputs: Inputs, read: Callable[[_Stages], _Result], is_widened: bool) -> _Result:
-        kind = self.prepare(len(inputs[0]), len(inputs[1]), is_widened=is_widened)
+    def _infer(
+        self,
+        images: Tensor,
+        tokens: Tensor,
+        noise: Tensor,
+        held: Tensor | None,
+        read: Callable[[_Stages], _Result],
+        is_widened: bool,
+    ) -> _Result:
+        kind = self.prepare(len(images), len(tokens), is_widened=is_widened, holds_actions=held is not None)
+        inputs: Inputs = (images, tokens, noise) if held is None else (images, tokens, noise, held)
         return self._graphs.replay(kind, inputs, read) if self._graphs else read(self._run_once(inputs, is_widened))
 
-    def _frame(self, views: int, capacity: int) -> Frame:
+    def _frame(self, views: int, capacity: int, holds_actions: bool) -> Frame:
         positions = views * TOKENS_PER_VIEW + capacity + self._chunk
         table = rotation_table(positions, self._stacks.prefix.head_size, self._round_frequencies)
-        return Frame(views, capacity, self._chunk, table, self._storage)
+        return Frame(views, capacity, self._chunk, table, self._storage, holds_actions)
 
     def _run_once(self, inputs: Inputs, is_widened: bool = False) -> _Stages:
-        frame = self._frame(len(inputs[0]), round_up(len(inputs[1]), BUCKET))
+        frame = self._frame(len(inputs[0]), round_up(len(inputs[1]), BUCKET), holds_actions=len(inputs) > 3)
         frame.fill(*inputs)
         return _run(self._stacks, self._scales, is_widened, frame)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
 from trilith.graph import Graph
 from trilith.pi05._network.frame import Frame
+from trilith.pi05._tensors import Inputs
 
 
 class Kind(NamedTuple):
@@ -19,6 +19,8 @@ class Kind(NamedTuple):
     """The tokens that there is room for."""
     is_widened: bool
     """Whether an FP8 network runs in BF16."""
+    holds_actions: bool
+    """Whether the first actions are given. One graph serves any number of them."""
 
 
 _Outputs = TypeVar("_Outputs")
@@ -38,15 +40,17 @@ class Graphs(Generic[_Outputs]):
 
     @torch.inference_mode(False)  # or a later call from outside that mode could not fill the frame
     @torch.no_grad()
-    def capture(self, kind: Kind, make_frame: Callable[[int, int], Frame], run: Callable[[Frame], _Outputs]) -> None:
+    def capture(
+        self, kind: Kind, make_frame: Callable[[int, int, bool], Frame], run: Callable[[Frame], _Outputs]
+    ) -> None:
         """Other threads may go on using the GPU."""
-        frame, graph = make_frame(kind.views, kind.capacity), Graph(streams=1)
+        frame, graph = make_frame(kind.views, kind.capacity, kind.holds_actions), Graph(streams=1)
         graph.task(lambda _images: run(frame), frame.images).named("pi0.5")  # the argument says which GPU
         with self._in_turn():
             graph.run()
         self._captured[kind] = frame, graph
 
-    def replay(self, kind: Kind, inputs: tuple[Tensor, Tensor, Tensor], read: Callable[[_Outputs], _Result]) -> _Result:
+    def replay(self, kind: Kind, inputs: Inputs, read: Callable[[_Outputs], _Result]) -> _Result:
         """`read` copies what it wants before the next replay overwrites it."""
         frame, graph = self._captured[kind]
         with self._in_turn():

@@ -1,0 +1,62 @@
+"""Real-time chunking: the actions that a robot carries out while it waits, with which the next chunk must begin."""
+
+import reprlib
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from trilith._errors import ArgumentError
+from trilith.pi05._options import is_whole
+from trilith.pi05._robots import Observation, as_array
+from trilith.pi05._statistics import Floats
+
+LEFT_OVER, DELAY = "prev_chunk_left_over", "inference_delay"
+NO_GUIDANCE = "guided real-time chunking is not supported"
+
+_GUIDED_KEYS = ("prev_action_chunk", "execution_horizon", "max_guidance_weight", "prefix_attention_schedule")
+
+
+def held_in(observation: Observation, action_size: int, max_delay: int) -> Floats | None:
+    """The first `inference_delay` of the actions that are left over, or None if there are none to hold."""
+    if guided := [key for key in _GUIDED_KEYS if observation.get(key) is not None]:
+        raise ArgumentError(
+            f"the observation has {', '.join(guided)}, but {NO_GUIDANCE}. "
+            f"The trained form takes only {LEFT_OVER} and {DELAY}"
+        )
+    left_over, delay = observation.get(LEFT_OVER), _delay_of(observation.get(DELAY))
+    if left_over is None and not delay:
+        return None
+    check_trained(f"the observation has {DELAY if left_over is None else LEFT_OVER}", max_delay)
+    if left_over is None or delay is None:
+        raise ArgumentError(f"the observation has only one of {LEFT_OVER} and {DELAY}, but both are needed")
+    if delay > max_delay:
+        raise ArgumentError(f"{DELAY} is {delay}, but max_delay, the longest in training, is {max_delay}")
+    actions = as_array(LEFT_OVER, left_over)
+    if not delay and not actions.size:
+        return None
+    rows = actions[0] if actions.ndim == 3 and len(actions) == 1 else actions
+    if rows.ndim != 2 or len(rows) < delay or rows.shape[1] != action_size:
+        needed = f"({delay} or more, {action_size})"
+        raise ArgumentError(f"{LEFT_OVER} has shape {actions.shape}, but with that {DELAY} {needed} is needed")
+    if not np.isfinite(rows[:delay]).all():
+        raise ArgumentError(f"{LEFT_OVER} holds Inf or NaN, but finite numbers are needed")
+    return rows[:delay].astype(np.float64) if delay else None
+
+
+def check_trained(request: str, max_delay: int) -> None:
+    """Other weights would take a prefix too, and answer wrongly."""
+    if not max_delay:
+        raise ArgumentError(
+            f"{request}, but max_delay is 0: the weights were not trained with a prefix of actions, "
+            f"and {NO_GUIDANCE}. If they were, give max_delay"
+        )
+
+
+def _delay_of(value: Any) -> int | None:
+    if value is None:
+        return None
+    number = value.item() if isinstance(value, np.ndarray | Tensor) and value.shape in ((), (1,)) else value
+    if not is_whole(number, 0):
+        raise ArgumentError(f"{DELAY} is {reprlib.repr(value)}, but a whole number of actions, 0 or more, is needed")
+    return int(number)
