@@ -14,7 +14,7 @@ from trilith.pi05._random import TINY
 
 
 def test_trilith_imports_the_policy_on_first_use_and_its_extras_later_still():
-    extras = "{'aiohttp', 'msgpack', 'safetensors', 'sentencepiece', 'huggingface_hub'}"
+    extras = "{'aiohttp', 'msgpack', 'safetensors', 'sentencepiece', 'huggingface_hub', 'lerobot'}"
     program = f"""import sys, trilith, trilith._cli
 print('trilith.pi05' in sys.modules, trilith.pi05.Policy.__name__, {extras} & sys.modules.keys())"""
     assert output_of(start_python("-c", program)) == "False Policy set()\n"

@@ -43,8 +43,13 @@ def build(sizes, chunk, device="cpu", dtype="float32"):
         freeze_vision_encoder=False,
         train_expert_only=False,
     )
-    with torch.device(device), mock.patch.dict(vars(module), {} if sizes == FULL else _smaller(module, sizes)):
+    with torch.device(device), mock.patch.dict(vars(module), {} if sizes == FULL else smaller(module, sizes)):
         model = module.PI05Pytorch(config).eval().requires_grad_(False)
+    return with_random_weights(model, device)
+
+
+@torch.no_grad()
+def with_random_weights(model, device="cpu"):
     generator = torch.Generator(device).manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = "vision" in name and "norm" in name and name.endswith("weight")
@@ -53,7 +58,7 @@ def build(sizes, chunk, device="cpu", dtype="float32"):
     return model
 
 
-def _smaller(module, sizes):
+def smaller(module, sizes):
     """Replacements for the three names through which lerobot fixes the sizes."""
     whole, expert = module.PaliGemmaForConditionalGenerationWithPiGemma, module.PiGemmaForCausalLM
 
