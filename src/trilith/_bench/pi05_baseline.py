@@ -39,7 +39,13 @@ class Baseline:
     """Each kind of layer goes through `wrap`, which may compile it."""
 
     def __init__(
-        self, weights: Weights, steps: int, storage: Storage, wrap: Callable[[Any], Any] = lambda f: f
+        self,
+        weights: Weights,
+        steps: int,
+        storage: Storage,
+        wrap: Callable[[Any], Any] = lambda f: f,
+        *,
+        round_frequencies: bool = False,
     ) -> None:
         (vision, prefix, expert), rounded = weights, storage.rounded
 
@@ -67,7 +73,7 @@ class Baseline:
         self._expert = [gemma_layer(layer) for layer in expert.layers]
         self._action_in, self._action_out = pair(*expert.action_in), pair(*expert.action_out)
         self._styles = rounded(styles_of(expert, steps, storage)).unflatten(-1, (3, -1))
-        table = rotation_table(_MOST_POSITIONS, len(prefix.layers[0].k), round_frequencies=False)
+        table = rotation_table(_MOST_POSITIONS, len(prefix.layers[0].k), round_frequencies)
         self._turns = rounded(table.unflatten(1, (1, -1, 2)).movedim(-1, 0))
         self._layers = wrap(_vision_layer), wrap(_prefix_layer), wrap(_expert_layer)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import torch
 import typer
 
-from trilith._cli import bench, calibrate, check, cholesky, run, serve, solve
+from trilith._cli import bench, calibrate, check, cholesky, run, serve, solve, verify
 from trilith._cli.compile import compile_kernels
 from trilith._cli.console import CommandError, remark
 from trilith._errors import TrilithError
@@ -27,6 +27,7 @@ app.command()(bench.bench)
 app.command(context_settings=run.PARSING)(run.run)
 app.command()(serve.serve)
 app.command()(calibrate.calibrate)
+app.command()(verify.verify)
 
 
 def _print_version(is_asked: bool) -> None:

@@ -26,18 +26,18 @@ def remark(message: str) -> None:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str, int], None]]:
+def progress(first_step: str = "compiling") -> Iterator[Callable[[str, int], None]]:
     """A bar, on a terminal only. What is yielded advances it, given the step's name and how many there are."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as shown:
-        bar = shown.add_task("compiling", total=None)
+        bar = shown.add_task(first_step, total=None)
         yield lambda name, total: shown.update(bar, description=name, total=total, advance=1)
 
 
-def choose_device(requested: str | None) -> torch.device:
+def choose_device(requested: str | None, option: str = "--device") -> torch.device:
     """The device that was asked for; else the current GPU; else the CPU."""
     if requested is not None and not re.fullmatch(r"cpu|cuda(:[0-9]+)?", requested):
-        raise CommandError(f"--device is {requested!r}, but cpu, cuda or cuda:N is needed")
+        raise CommandError(f"{option} is {requested!r}, but cpu, cuda or cuda:N is needed")
     if requested == "cpu" or (requested is None and not torch.cuda.is_available()):
         return torch.device("cpu")
     return torch.device("cuda", gpu_index(requested))

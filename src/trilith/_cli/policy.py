@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
@@ -13,8 +13,23 @@ from trilith._cli.console import CommandError, DeviceOption, choose_device, rema
 if TYPE_CHECKING:
     from trilith.pi05 import Policy
 
-Load = Callable[..., "Policy"]
-"""Takes those of `Policy.load`'s options that the command chooses itself."""
+CalibrationOption = Annotated[str | None, Option(help="For fp8, a file from trilith calibrate.")]
+
+
+class Load(NamedTuple):
+    """A call takes those of `Policy.load`'s options that the command chooses itself."""
+
+    checkpoint: str
+    options: dict[str, Any]
+    requested_device: str | None
+
+    def __call__(self, **own: Any) -> "Policy":
+        """Read the checkpoint."""
+        from trilith.pi05 import Policy
+
+        policy = Policy.load(self.checkpoint, **self.options, **own)
+        remark_if_no_gpu(self.requested_device)
+        return policy
 
 
 def _loader(
@@ -25,6 +40,7 @@ def _loader(
     norm_stats: Annotated[str | None, Option(help="A JSON file of statistics, in place of the checkpoint's.")] = None,
     base_model: Annotated[str | None, Option(help="The base of a PEFT adapter: a folder, or a hub name.")] = None,
     lora_merged: Annotated[bool | None, Option(help="openpi's LoRA adapters were merged before converting.")] = None,
+    lora_scales: Annotated[str | None, Option(help="alpha / rank of JAX's attention adapters, as 1,1.")] = None,
     robot: Annotated[str | None, Option(help="libero, droid or aloha.")] = None,
     cameras: Annotated[str | None, Option(help="The images' keys, in order, with commas between.")] = None,
     state_keys: Annotated[str | None, Option(help="The state's keys, in order, with commas between.")] = None,
@@ -44,17 +60,10 @@ def _loader(
     options = dict(locals())
     del options["checkpoint"]
     options |= {name: _keys_in(options[name]) for name in ("cameras", "state_keys", "allow")}
-    options |= {"relative_actions": _columns_in(relative_actions), "reset_pose": _pose_in(reset_pose)}
+    options |= {name: _numbers_in(name, options[name]) for name in ("reset_pose", "lora_scales")}
+    options["relative_actions"] = _columns_in(relative_actions)
     options["device"] = choose_device(device)
-
-    def load(**own: Any) -> "Policy":
-        from trilith.pi05 import Policy
-
-        policy = Policy.load(checkpoint, **options, **own)
-        remark_if_no_gpu(device)
-        return policy
-
-    return load
+    return Load(checkpoint, options, device)
 
 
 def loads_a_policy(command: Callable[..., None]) -> Callable[..., None]:
@@ -88,8 +97,9 @@ def _columns_in(text: str | None) -> list[int] | None:
     return columns
 
 
-def _pose_in(text: str | None) -> list[float] | None:
+def _numbers_in(name: str, text: str | None) -> list[float] | None:
     try:
-        return None if text is None else [float(angle) for angle in text.split(",")]
+        return None if text is None else [float(number) for number in text.split(",")]
     except ValueError as error:
-        raise CommandError(f"--reset-pose is {text!r}, but numbers with commas between are needed") from error
+        option = name.replace("_", "-")
+        raise CommandError(f"--{option} is {text!r}, but numbers with commas between are needed") from error

@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Option
 
 from trilith._cli.console import CommandError, remark
-from trilith._cli.policy import Load, loads_a_policy
+from trilith._cli.policy import CalibrationOption, Load, loads_a_policy
 from trilith._errors import require_extra
 
 _LIBRARIES = ("aiohttp", "msgpack", "huggingface_hub", "safetensors", "sentencepiece")
@@ -25,7 +25,7 @@ def serve(
     api_key: Annotated[str | None, Option(envvar=_KEY_VARIABLE, help="Refuse clients without it.")] = None,
     max_message_mib: Annotated[int, Option(min=1, max=1024, help="The largest message to take.")] = 32,
     dtype: Annotated[str, Option(help="bf16, fp16 or fp8.")] = "bf16",
-    calibration: Annotated[str | None, Option(help="For fp8, a file from trilith calibrate.")] = None,
+    calibration: CalibrationOption = None,
     on_saturation: Annotated[str | None, Option(help="For fp8: answer such a call in bf16, or raise.")] = None,
 ) -> None:
     """Serve pi0.5 to openpi clients."""

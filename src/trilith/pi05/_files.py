@@ -13,10 +13,11 @@ from trilith.pi05._options import PathName, is_path
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+PARAMS = "params"
 PALIGEMMA = "google/paligemma-3b-pt-224"
 
 _TOKENIZERS = ("tokenizer.model", "paligemma_tokenizer.model", "tokenizer.json")
-_SMALL_FILES = ("*.json", "policy_*.safetensors", *_TOKENIZERS, "tokenizer/*", "params/_METADATA")
+_SMALL_FILES = ("*.json", "policy_*.safetensors", *_TOKENIZERS, "tokenizer/*", f"{PARAMS}/_METADATA")
 _WHERE_TO_GET_IT = f"{PALIGEMMA} needs a login; the same file is public at gs://big_vision/paligemma_tokenizer.model"
 
 
@@ -33,6 +34,12 @@ def large_file(source: PathName, folder: Path, name: str) -> Path:
 
     with _naming_failure(f"the hub did not give {name} of {source}"):
         return Path(hf_hub_download(str(source), name, revision=folder.name))
+
+
+def large_folder(source: PathName, folder: Path, name: str) -> Path:
+    """As `large_file`, with all that is in it."""
+    is_local = Path(source).expanduser().is_dir()
+    return (folder if is_local else _folder(source, (f"{name}/*",), folder.name)) / name
 
 
 def has_file(source: PathName, folder: Path, name: str) -> bool:
@@ -95,6 +102,8 @@ def _folder(source: PathName, patterns: tuple[str, ...], revision: str | None = 
         return path
     if path.exists():
         raise CheckpointError(f"{path} is a file, but the folder that holds it is needed")
+    if str(source).startswith("gs://"):
+        raise CheckpointError(f"{source} is not fetched: copy it to a folder, with gcloud storage cp --recursive")
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise CheckpointError(f"there is no folder {path}")
     require_extra("pi05", "huggingface_hub")

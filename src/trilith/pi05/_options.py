@@ -27,6 +27,7 @@ class Options:
     openpi_config: str | None = None
     base_model: PathName | None = None
     lora_merged: bool | None = None
+    lora_scales: Sequence[float] | None = None
     tokenizer: PathName | None = None
     norm_stats: PathName | Mapping[str, Any] | None = None
     calibration: PathName | None = None
@@ -104,6 +105,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(("tokenizer", "base_model"), (is_path, "a path or a hub name")),
     **dict.fromkeys(("openpi_config", "default_prompt"), (lambda value: isinstance(value, str), "text")),
     "reset_pose": (_is_pose, "a list of finite numbers"),
+    "lora_scales": (lambda value: _is_pose(value) and len(value) == 2, "a pair of finite numbers"),
     "allow": (lambda value: _are_distinct(value, FAULTS.__contains__), f"a list of some of {', '.join(FAULTS)}"),
     "calibration": (is_path, "a path"),
     "on_saturation": (lambda value: value in ("bf16", "raise"), "'bf16' or 'raise'"),

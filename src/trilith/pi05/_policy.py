@@ -80,11 +80,12 @@ class Policy:
         round_frequencies: bool | None = None,
         base_model: PathName | None = None,
         lora_merged: bool | None = None,
+        lora_scales: Sequence[float] | None = None,
         default_prompt: str | None = None,
         reset_pose: Sequence[float] | None = None,
         allow: Sequence[str] | None = None,
     ) -> Self:
-        """Read a lerobot or openpi PyTorch checkpoint. An option that is None follows the checkpoint's files.
+        """Read a lerobot or openpi checkpoint. An option that is None follows the checkpoint's files.
 
         Args:
             folder_or_hub_name: A folder, or a name such as "lerobot/pi05_libero_finetuned".
@@ -109,6 +110,7 @@ class Policy:
             round_frequencies: Whether RoPE's frequencies are rounded to BF16, as training in BF16 PyTorch does.
             base_model: For a PEFT adapter, the folder or hub name of its base, in place of the one that it records.
             lora_merged: That the adapters of an openpi LoRA fine-tune were merged before it was converted.
+            lora_scales: For JAX's adapters, alpha / rank of attention in PaliGemma and in the action expert.
             default_prompt: For observations that have none.
             reset_pose: For `metadata`: the joint angles to which openpi's ALOHA client resets each arm.
             allow: Faults that are only reported, where they would be errors: "far_state", "long_prompt",

@@ -159,15 +159,16 @@ def _sizes_of(tensors: Mapping[str, Tensor]) -> Sizes:
 def _check_against(sizes: Sizes, tensors: Mapping[str, Tensor]) -> None:
     shapes = shapes_of(sizes)
     if missing := shapes.keys() - tensors.keys():
-        raise CheckpointError(f"the weights lack {_first_of(missing)}")
+        raise CheckpointError(f"the weights lack {first_of(missing)}")
     if unknown := tensors.keys() - shapes.keys():
-        raise CheckpointError(f"the weights hold {_first_of(unknown)}, which pi0.5 has no place for")
+        raise CheckpointError(f"the weights hold {first_of(unknown)}, which pi0.5 has no place for")
     for name, shape in shapes.items():
         if tensors[name].shape != shape:
             raise CheckpointError(f"{name} has shape {tuple(tensors[name].shape)}, but {shape} is needed")
 
 
-def _first_of(names: Iterable[str]) -> str:
+def first_of(names: Iterable[str]) -> str:
+    """For a message."""
     first, *others = sorted(names)
     return f"{first} and {len(others)} more" if others else first
 

@@ -6,15 +6,24 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trilith._errors import ArgumentError
-from trilith.pi05._checkpoint import lerobot, openpi
+from trilith._errors import ArgumentError, require_extra
+from trilith.pi05._checkpoint import lerobot, openpi, openpi_jax, orbax
 from trilith.pi05._checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, read_adapter
 from trilith.pi05._checkpoint.description import Description, StoredType
 from trilith.pi05._checkpoint.processors import PREPROCESSOR
 from trilith.pi05._checkpoint.questions import Questions
 from trilith.pi05._checkpoint.settings import Settings
 from trilith.pi05._errors import CheckpointError, MissingOptionError
-from trilith.pi05._files import CONFIG, WEIGHTS, checkpoint_folder, has_file, large_file, read_tensors
+from trilith.pi05._files import (
+    CONFIG,
+    PARAMS,
+    WEIGHTS,
+    checkpoint_folder,
+    has_file,
+    large_file,
+    large_folder,
+    read_tensors,
+)
 from trilith.pi05._options import Options, PathName
 from trilith.pi05._weights import under_usual_names
 
@@ -22,15 +31,16 @@ from trilith.pi05._weights import under_usual_names
 def read_checkpoint(source: PathName, options: Options) -> tuple[dict[str, Tensor], Description]:
     """The weights are fetched last, unless only their types can settle an option."""
     folder = checkpoint_folder(source)
+    is_jax = (folder / PARAMS).is_dir() and not has_file(source, folder, WEIGHTS)  # as openpi chooses
+    if options.lora_scales is not None and not is_jax:
+        raise ArgumentError(f"lora_scales is given, but {folder} is not a JAX checkpoint")
     if (folder / ADAPTER_CONFIG).exists():
         return _read_adapted(source, folder, options)
     if options.base_model is not None:
         raise ArgumentError(f"base_model is given, but {folder} has no {ADAPTER_CONFIG}")
-    if (folder / "params").is_dir() and not has_file(source, folder, WEIGHTS):
-        raise CheckpointError(
-            f"{folder} is a JAX checkpoint: convert it with openpi's convert_jax_model_to_pytorch.py, "
-            "and copy its assets into the new folder"
-        )
+    if is_jax:
+        return _read_jax(source, folder, options)
+    _refuse_what_is_near_jax(folder)
     weights = functools.cache(lambda: _weights_of(source, folder))
 
     def stored_type(name: str) -> torch.dtype | None:
@@ -56,6 +66,30 @@ def describe(folder: Path, options: Options, stored_type: StoredType) -> Descrip
 
 def _weights_of(source: PathName, folder: Path) -> dict[str, Tensor]:
     return under_usual_names(read_tensors(large_file(source, folder, WEIGHTS))[0])
+
+
+def _read_jax(source: PathName, folder: Path, options: Options) -> tuple[dict[str, Tensor], Description]:
+    """JAX never rounds RoPE's frequencies, so the weights' types settle nothing."""
+    require_extra("jax", "orbax", "orbax.checkpoint")
+    if options.lora_merged:
+        raise ArgumentError(f"lora_merged is given, but {folder} is a JAX checkpoint, whose adapters are merged here")
+    openpi_jax.check_names(orbax.names_in(folder / PARAMS), options.lora_scales)
+    description = openpi.describe(folder, None, options, lambda _: None)
+    arrays = orbax.read_arrays(large_folder(source, folder, PARAMS))
+    return openpi_jax.converted(arrays, options.lora_scales), description
+
+
+def _refuse_what_is_near_jax(folder: Path) -> None:
+    """A level too high or too low, or not yet whole."""
+    if (folder / WEIGHTS).exists() or (folder / CONFIG).exists():
+        return
+    if (folder / orbax.METADATA).exists():
+        raise CheckpointError(f"{folder} holds only Orbax's arrays: load the folder that holds {PARAMS} and assets")
+    if any(folder.glob(f"{PARAMS}{orbax.UNFINISHED}*")):
+        raise CheckpointError(f"{folder} is unfinished: training is still saving it, or stopped while it did")
+    inner = sorted(path.parent.name for path in folder.glob(f"*/{PARAMS}") if orbax.UNFINISHED not in path.parent.name)
+    if inner:
+        raise CheckpointError(f"{folder} holds checkpoints, and is not one: load one of its folders {', '.join(inner)}")
 
 
 def _read_adapted(source: PathName, folder: Path, options: Options) -> tuple[dict[str, Tensor], Description]:

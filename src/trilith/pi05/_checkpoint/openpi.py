@@ -1,4 +1,4 @@
-"""openpi's PyTorch checkpoints. They record little: the rest is in the training program, so the caller must say it."""
+"""openpi's checkpoints. They record little: the rest is in the training program, so the caller must say it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -32,7 +32,7 @@ _VARIANTS = ("gemma_2b", "gemma_300m", "dummy", "gemma_2b_lora", "gemma_300m_lor
 _ALOHA_SIZES = ROBOTS["aloha"].state_size, ROBOTS["aloha"].action_size
 
 _HOW_TO_FIND = {
-    "chunk": f"the training config's action_horizon. There is no {CONFIG} to say it, as after openpi's PyTorch trainer",
+    "chunk": f"the training config's action_horizon. Neither of openpi's trainers writes a {CONFIG} to say it",
     "state_in_prompt": "the training config's discrete_state_input, which is true unless it is set",
     "relative_actions": (
         "the columns of the training config's DeltaActions, or none. They are 0 to 5 with extra_delta_transform, "
@@ -46,7 +46,8 @@ _HOW_TO_FIND = {
     ),
     "lora_merged": (
         "true, only if the adapters were merged before the conversion. This is a LoRA fine-tune, and openpi's "
-        "convert_jax_model_to_pytorch.py drops the adapters, which leaves the model without its fine-tuning"
+        "convert_jax_model_to_pytorch.py drops the adapters, which leaves the model without its fine-tuning. "
+        "Load the JAX checkpoint itself, and they are merged"
     ),
 }
 _ALL_AT_ONCE = (
@@ -143,8 +144,8 @@ def _statistics_in(folder: Path, options: Options) -> Path:
     if not found:
         raise MissingOptionError(
             "norm_stats",
-            f"there is no {NORM_STATS} under {folder / 'assets'}. openpi's converter leaves it behind, in the "
-            "assets beside the JAX checkpoint's params",
+            f"there is no {NORM_STATS} under {folder / 'assets'}. Training saves it in the assets beside a JAX "
+            "checkpoint's params, and openpi's converter leaves it behind",
         )
     if len(found) > 1:
         asset = options.openpi_config and _ASSET_OF_CONFIG[config_named(options.openpi_config).options["robot"]]
