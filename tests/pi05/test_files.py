@@ -38,7 +38,9 @@ def test_json_as_windows_saves_it(lerobot_folder, noise, encoding):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ("params/_METADATA", "JAX .* copy its assets"),
+        ("_METADATA", "load the folder that holds params"),
+        ("29999/params/_METADATA", "holds checkpoints, .* among 29999"),
+        ("params.orbax-checkpoint-tmp-3/_METADATA", "is unfinished"),
         ("adapter_config.json", "peft_type"),
         ("pretrained_model/config.json", "policy is in"),
     ],
@@ -54,6 +56,7 @@ def test_what_is_not_a_folder(lerobot_folder):
         (lerobot_folder / "model.safetensors", "the folder that holds it"),
         (lerobot_folder / "absent", "there is no folder"),
         ("nobody/nothing", "no folder nobody/nothing, and the hub did not give"),
+        ("gs://a-bucket/pi05_droid", "copy it to a folder"),
         ("", "'' is neither"),
     ]:
         with pytest.raises(CheckpointError, match=message):
@@ -92,7 +95,7 @@ def test_a_missing_library_is_named_with_its_extra(monkeypatch, module):
 
 def test_jax_s_files_on_the_hub_count_only_if_it_has_no_converted_weights(hub, monkeypatch):
     checkpoints.write_json(hub("someone/jax") / "params/_METADATA", {})
-    for is_converted, message in (False, "is a JAX checkpoint"), (True, "needs chunk"):
+    for is_converted, message in (False, "the weights lack PaliGemma"), (True, "needs chunk"):
         monkeypatch.setattr("huggingface_hub.file_exists", lambda *_, answer=is_converted, **__: answer)
         with pytest.raises(CheckpointError, match=message):
             Policy.load("someone/jax")

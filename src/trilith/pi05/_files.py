@@ -17,7 +17,7 @@ PARAMS = "params"
 PALIGEMMA = "google/paligemma-3b-pt-224"
 
 _TOKENIZERS = ("tokenizer.model", "paligemma_tokenizer.model", "tokenizer.json")
-_SMALL_FILES = ("*.json", "policy_*.safetensors", *_TOKENIZERS, "tokenizer/*", f"{PARAMS}/_METADATA")
+_SMALL_FILES = ("*.json", "policy_*.safetensors", *_TOKENIZERS, "tokenizer/*", f"*{PARAMS}/_METADATA")
 _WHERE_TO_GET_IT = f"{PALIGEMMA} needs a login; the same file is public at gs://big_vision/paligemma_tokenizer.model"
 
 
@@ -37,9 +37,15 @@ def large_file(source: PathName, folder: Path, name: str) -> Path:
 
 
 def large_folder(source: PathName, folder: Path, name: str) -> Path:
-    """As `large_file`, with all that is in it."""
-    is_local = Path(source).expanduser().is_dir()
-    return (folder if is_local else _folder(source, (f"{name}/*",), folder.name)) / name
+    """As `large_file`, with all that is in it. If the hub is out of reach, an earlier download may serve."""
+    if not Path(source).expanduser().is_dir():
+        from huggingface_hub import snapshot_download
+
+        was_fetched = any(path.is_dir() for path in (folder / name).iterdir())  # the small files are at its top
+        failure = _naming_failure(f"the hub did not give {name} of {source}")
+        with contextlib.suppress(Exception) if was_fetched else failure:  # its reader notices what is missing
+            snapshot_download(str(source), revision=folder.name, allow_patterns=f"{name}/*")
+    return folder / name
 
 
 def has_file(source: PathName, folder: Path, name: str) -> bool:

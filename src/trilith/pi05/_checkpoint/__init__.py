@@ -40,7 +40,8 @@ def read_checkpoint(source: PathName, options: Options) -> tuple[dict[str, Tenso
         raise ArgumentError(f"base_model is given, but {folder} has no {ADAPTER_CONFIG}")
     if is_jax:
         return _read_jax(source, folder, options)
-    _refuse_what_is_near_jax(folder)
+    if (problem := _near_to_jax(folder)) and not has_file(source, folder, WEIGHTS):
+        raise CheckpointError(f"{folder} {problem}")
     weights = functools.cache(lambda: _weights_of(source, folder))
 
     def stored_type(name: str) -> torch.dtype | None:
@@ -79,17 +80,14 @@ def _read_jax(source: PathName, folder: Path, options: Options) -> tuple[dict[st
     return openpi_jax.converted(arrays, options.lora_scales), description
 
 
-def _refuse_what_is_near_jax(folder: Path) -> None:
-    """A level too high or too low, or not yet whole."""
-    if (folder / WEIGHTS).exists() or (folder / CONFIG).exists():
-        return
+def _near_to_jax(folder: Path) -> str:
+    """What is wrong, if it is a level above or below a JAX checkpoint, or is not yet whole."""
     if (folder / orbax.METADATA).exists():
-        raise CheckpointError(f"{folder} holds only Orbax's arrays: load the folder that holds {PARAMS} and assets")
+        return f"holds only Orbax's arrays: load the folder that holds {PARAMS} and assets"
     if any(folder.glob(f"{PARAMS}{orbax.UNFINISHED}*")):
-        raise CheckpointError(f"{folder} is unfinished: training is still saving it, or stopped while it did")
+        return "is unfinished: training is still saving it, or stopped while it did"
     inner = sorted(path.parent.name for path in folder.glob(f"*/{PARAMS}") if orbax.UNFINISHED not in path.parent.name)
-    if inner:
-        raise CheckpointError(f"{folder} holds checkpoints, and is not one: load one of its folders {', '.join(inner)}")
+    return f"holds checkpoints, and is not one: load a local folder among {', '.join(inner)}" if inner else ""
 
 
 def _read_adapted(source: PathName, folder: Path, options: Options) -> tuple[dict[str, Tensor], Description]:

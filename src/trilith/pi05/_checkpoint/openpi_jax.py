@@ -151,7 +151,8 @@ def _rearranged(array: Tensor, weight: _Weight) -> Iterator[tuple[str, Tensor]]:
     order = [axes.index(axis) for axis in (*(axis for axis in axes if axis not in inner), *inner)]
     shape = [torch.Size(sizes[axis] for axis in group).numel() for group in groups]
     for index, layer in enumerate(array.permute(order).reshape(-1, len(weight.targets), *shape)):
-        yield from ((target.format(index), tensor) for target, tensor in zip(weight.targets, layer, strict=True))
+        for target, tensor in zip(weight.targets, layer, strict=True):
+            yield target.format(index), tensor.contiguous()
 
 
 def _merged(name: str, array: Tensor, a: Tensor, b: Tensor, lora_scales: Sequence[float] | None) -> Tensor:

@@ -23,7 +23,9 @@ def restored(folder: Path) -> dict[Keys, NDArray[Any]]:
 
     with checkpoint.PyTreeCheckpointer() as reader:
         found = reader.metadata(folder)
-        tree = getattr(found, "item_metadata", found).tree  # later versions wrap it
+        if (listed := getattr(found, "item_metadata", found)) is None:  # later versions wrap it, and hide its errors
+            raise FileNotFoundError("the arrays cannot be listed: see manifest.ocdbt and the folder d")
+        tree = listed.tree
         as_numpy = jax.tree.map(lambda _: checkpoint.RestoreArgs(restore_type=np.ndarray), tree)
         return dict(_leaves(reader.restore(folder, args=checkpoint.args.PyTreeRestore(tree, restore_args=as_numpy))))
 
