@@ -17,5 +17,6 @@ def test_the_help_has_each_command_s_summary_whole(command):
         "run",
         "serve",
         "calibrate",
+        "verify",
     ]
     assert not any(line.endswith("...") for line in summaries)
