@@ -28,7 +28,7 @@ def verify(
     dtype: Annotated[str, Option(help="bf16, fp16 or fp8; on the CPU also fp32.")] = "bf16",
     calibration: CalibrationOption = None,
 ) -> None:
-    """Compare pi0.5's actions with a reference's, on your own weights."""
+    """Compare pi0.5's actions with a reference's."""
     if reference not in (None, *_REFERENCES):
         raise CommandError(f"--reference is {reference!r}, but one of {', '.join(_REFERENCES)} is needed")
     if tolerance is not None and not 0 < tolerance < math.inf:
