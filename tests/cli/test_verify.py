@@ -126,6 +126,19 @@ def test_recorded_actions_show_a_wrong_option(verify):
     assert verify("--tolerance 1e-5").status == 3
 
 
+def test_actions_without_their_noise_are_not_passed_over_in_silence(verify, loaders):
+    (remark,) = verify(noise=None).remarks
+    assert "the recorded actions are not compared" in remark
+
+
+def test_a_prefix_is_compared_only_with_a_recording(verify, recording):
+    prefix = {"prev_chunk_left_over": recording["actions"][0, 1:], "inference_delay": 2}
+    assert verify("--max-delay 2", **prefix).status == 3
+    run = verify("--max-delay 2 --reference plain", **prefix)
+    assert (run.status, run.output) == (1, "")
+    assert "only recorded actions can check a prefix" in run.remarks[0]
+
+
 def test_the_error_is_a_column_s_root_mean_square_in_the_network_s_units(verify, recording):
     statistics, actions = checkpoints.statistics(7), recording["actions"].copy()
     actions[0, 0, 2] += 0.3 * np.sqrt(CHUNK) * (statistics["q99"][2] - statistics["q01"][2]) / 2

@@ -143,12 +143,34 @@ def test_a_reply_s_actions_return_to_the_network_as_it_gave_them(tmp_path, netwo
     np.testing.assert_array_equal(left_over, actions[1:])
 
 
+def test_a_prefix_in_other_units_is_refused_or_flagged(trained_folder, network):
+    observation = libero_observation() | {LEFT_OVER: np.degrees([np.zeros(7), np.ones(7)]), DELAY: 2}
+    with pytest.raises(ArgumentError, match=r"row 1 of prev_chunk_left_over is far outside .*'far_prefix' in allow"):
+        Policy.load(trained_folder).infer(observation)
+    assert Policy.load(trained_folder, allow=["far_prefix"]).infer(observation)["faults"] == ["far_prefix"]
+    assert Policy.load(trained_folder).infer(observation | {DELAY: 1})["faults"] == []
+
+
+@pytest.mark.parametrize(("mode", "in_training"), [("QUANTILES", -1), ("MEAN_STD", 0)])
+def test_a_joint_that_rested_in_training_may_tremble_between_chunks(tmp_path, network, mode, in_training):
+    actions = {name: [0, *values[1:]] for name, values in checkpoints.statistics(7).items()}
+    folder = LerobotPipeline(mode=mode, relative=True).save(tmp_path, rtc_training_max_delay=3)
+    policy = Policy.load(folder, norm_stats={"state": checkpoints.statistics(8), "action": actions})
+    state, noise = checkpoints.state_of(8), torch.rand(CHUNK, 32)
+    left_over = policy.infer(checkpoints.lerobot_observation(state), noise=noise)["actions"]
+    policy.infer(checkpoints.lerobot_observation(state + np.eye(8)[0] / 1000) | {LEFT_OVER: left_over, DELAY: 2})
+    assert network.held[:, 0].tolist() == [in_training] * 2
+    torch.testing.assert_close(network.held[:, 1:7], noise[:2, 1:7])
+
+
 def test_max_delay_follows_the_checkpoint_unless_it_is_given(trained_folder, lerobot_folder, network, tmp_path):
     assert Policy.load(trained_folder).metadata["max_delay"] == 3
     assert Policy.load(trained_folder, chunk=2).max_delay == 1
     assert Policy.load(trained_folder, max_delay=0).max_delay == Policy.load(lerobot_folder).max_delay == 0
     with pytest.raises(ArgumentError, match="max_delay is 4, but it must be less than chunk"):
         Policy.load(lerobot_folder, max_delay=CHUNK)
+    with pytest.raises(ArgumentError, match=r"max_delay is 1, but .*config.json has rtc_training_max_delay 0"):
+        Policy.load(LerobotPipeline().save(tmp_path / "untrained", rtc_training_max_delay=0), max_delay=1)
     with pytest.raises(CheckpointError, match="rtc_training_max_delay is -1"):
         Policy.load(LerobotPipeline().save(tmp_path / "bad", rtc_training_max_delay=-1))
 
@@ -175,7 +197,7 @@ def test_a_delay_of_0_holds_nothing(trained_folder, network, keys):
         ({}, {LEFT_OVER: np.ones(7)}, r"shape \(7,\)"),
         ({}, {LEFT_OVER: "none"}, "is a str"),
         ({}, {LEFT_OVER: np.full((3, 7), np.nan)}, "Inf or NaN"),
-        ({}, {LEFT_OVER: np.full((3, 7), 1e300)}, "Inf or NaN as normalised"),
+        ({"allow": ["far_prefix"]}, {LEFT_OVER: np.full((3, 7), 1e300)}, "Inf or NaN as normalised"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:overflow")

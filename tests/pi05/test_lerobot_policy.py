@@ -1,5 +1,6 @@
 """Real-time chunking and the plug-in, against lerobot's whole policy on a checkpoint that it has saved itself."""
 
+import copy
 import importlib
 import shutil
 import sys
@@ -219,6 +220,22 @@ def test_a_fault_is_an_error_or_is_logged_once(saved, load, network, caplog):
     for _ in range(2):
         policy.predict_action_chunk(batch)
     assert caplog.text.count("'far_state'") == 1
+
+
+def test_the_zeros_with_which_lerobot_s_server_warms_up_are_no_fault(saved, load, network):
+    policy, far = load(), {STATE: torch.full((1, 8), 90.0), "task": ["warmup"]}
+    black = {key: torch.zeros_like(observations(1)[key]) for key in CAMERAS}
+    assert policy.predict_action_chunk(saved.before(black | far)).shape == (1, CHUNK, 7)
+    for real in observations(1) | far, black | far | {"task": [PROMPT]}:
+        with pytest.raises(ArgumentError, match="far outside"):
+            policy.predict_action_chunk(saved.before(real))
+
+
+def test_a_deep_copy_as_lerobot_s_real_time_loop_makes_shares_the_network(saved, load):
+    policy, batch, noise = load(), saved.before(observations(1)), torch.randn(1, CHUNK, 32)
+    twin = copy.deepcopy(policy)
+    assert twin._rows.policy is policy._rows.policy
+    assert twin.predict_action_chunk(batch, noise=noise).equal(policy.predict_action_chunk(batch, noise=noise))
 
 
 def test_the_guided_form_is_refused_by_name(lerobot, saved, load, network):

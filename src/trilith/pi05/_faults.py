@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from trilith._errors import ArgumentError
 
-FAULTS = ("far_state", "long_prompt", "empty_prompt", "aspect_ratio", "blank_images")
+FAULTS = ("far_state", "far_prefix", "long_prompt", "empty_prompt", "aspect_ratio", "blank_images")
 
 
 class Faults:

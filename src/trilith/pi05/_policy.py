@@ -122,8 +122,8 @@ class Policy:
             lora_scales: For JAX's adapters, alpha / rank of attention in PaliGemma and in the action expert.
             default_prompt: For observations that have none.
             reset_pose: For `metadata`: the joint angles to which openpi's ALOHA client resets each arm.
-            allow: Faults that are only reported, where they would be errors: "far_state", "long_prompt",
-                "empty_prompt", "aspect_ratio" or "blank_images".
+            allow: Faults that are only reported, where they would be errors: "far_state", "far_prefix",
+                "long_prompt", "empty_prompt", "aspect_ratio" or "blank_images".
 
         Raises:
             CheckpointError: A file is missing, damaged or not supported, or the files leave options open.
@@ -214,7 +214,7 @@ class Policy:
         with self._lock:
             request = translator.request_for(observation, self.device, faults)
             start = self._limits.noise_from(noise, observation.get("noise"))
-            inputs, held = self._with_prefix(observation, request, start)
+            inputs, held = self._with_prefix(observation, request, start, faults)
             self._rig.check(request.optional_cameras)
             began = time.perf_counter()
             sampled = self._sampler(inputs)
@@ -282,16 +282,18 @@ class Policy:
             raise ArgumentTypeError(f"a sample is a {kind}, but an observation or (images, tokens, noise) is needed")
         try:
             request = self._needed_translator().request_for(sample, self.device, faults)
-            return self._with_prefix(sample, request, self._limits.drawn_noise(generator))[0]
+            return self._with_prefix(sample, request, self._limits.drawn_noise(generator), faults)[0]
         except ArgumentError as error:
             raise type(error)(f"sample {number}: {error}") from error
 
-    def _with_prefix(self, observation: Observation, request: Request, noise: Tensor) -> tuple[Inputs, Floats | None]:
+    def _with_prefix(
+        self, observation: Observation, request: Request, noise: Tensor, faults: Faults
+    ) -> tuple[Inputs, Floats | None]:
         """The network's inputs, and the actions that they hold fixed, in the robot's units."""
         inputs = request.images, request.tokens, noise
         if (held := held_in(observation, request.action_size, self.max_delay)) is None:
             return inputs, None
-        normalised = self._needed_translator().normalised(request, held)
+        normalised = self._needed_translator().normalised(request, held, faults)
         return (*inputs, self._limits.checked_prefix(LEFT_OVER, normalised)), held
 
     def _needed_translator(self) -> Translator:

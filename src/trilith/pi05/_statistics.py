@@ -42,6 +42,11 @@ class Scaling(NamedTuple):
         size = values.shape[-1]
         return (values + self.shift) * self.factor[:size] + self.origin[:size]
 
+    def steadied(self, values: Floats) -> Floats:
+        """Columns that rested in training get the value at which they did. Any other would be divided by an epsilon."""
+        size = values.shape[-1]
+        return np.where(self.factor[:size] < _OPENPI_EPSILON, self.origin[:size], values)
+
     @property
     def size(self) -> int:
         """The number of columns, with any padding."""

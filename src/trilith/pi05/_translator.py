@@ -14,9 +14,9 @@ from trilith.pi05._faults import Faults
 from trilith.pi05._images import Framing
 from trilith.pi05._prompt import Wording
 from trilith.pi05._robots import Observation, Robot, prompt_in, sender_of
-from trilith.pi05._state_range import StateRange
 from trilith.pi05._statistics import Floats, Scaling
 from trilith.pi05._tokenizer import Tokenizer
+from trilith.pi05._training_range import TrainingRange
 
 
 class Request(NamedTuple):
@@ -39,8 +39,9 @@ class Translator(NamedTuple):
     default_prompt: str | None
     tokenizer: Tokenizer
     state_scaling: Scaling
-    state_range: StateRange | None
+    state_range: TrainingRange | None
     action_scaling: Scaling
+    action_range: TrainingRange | None
     relative_actions: tuple[int, ...]
     """The columns to which the state is added."""
     converts_aloha: bool
@@ -66,7 +67,7 @@ class Translator(NamedTuple):
             actions[:, columns] += request.state[columns]
         return (_aloha.actions_for_robot(actions) if self.converts_aloha else actions).astype(np.float32)
 
-    def normalised(self, request: Request, actions: Floats) -> Floats:
+    def normalised(self, request: Request, actions: Floats, faults: Faults) -> Floats:
         """The inverse of `actions_for`. An earlier chunk's actions become relative to this request's state."""
         if request.action_size < (size := self.action_scaling.unpadded_size):
             raise ArgumentError(
@@ -76,7 +77,11 @@ class Translator(NamedTuple):
         if request.state is not None:
             columns = list(self.relative_actions)
             actions[:, columns] -= request.state[columns]
-        return self.action_scaling.normalised(actions)
+        if self.action_range:
+            for row, action in enumerate(actions):
+                name = f"row {row} of {LEFT_OVER}{', less the state,' if self.relative_actions else ''}"
+                self.action_range.check(action, faults, "far_prefix", name)
+        return self.action_scaling.normalised(self.action_scaling.steadied(actions))
 
     def view_counts(self) -> set[int]:
         """How many images an observation may give."""

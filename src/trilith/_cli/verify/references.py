@@ -19,6 +19,7 @@ from trilith._cli.verify.trials import Trial, Trials
 from trilith.pi05._checkpoint import read_checkpoint
 from trilith.pi05._checkpoint.adapter import ADAPTER_CONFIG
 from trilith.pi05._checkpoint.processors import PREPROCESSOR, STATE
+from trilith.pi05._chunking import DELAY
 from trilith.pi05._files import checkpoint_folder
 from trilith.pi05._images import BLACK
 from trilith.pi05._network.projection import Storage
@@ -58,6 +59,11 @@ def choose(name: str | None, load: Load, trials: Trials, device: torch.device) -
     """Without a name, the first that can be had."""
     if name == "recorded" or (name is None and any(each.observation.keys() >= _RECORDED_KEYS for each in trials.each)):
         return Reference("the recorded actions", _recorded, is_exact=False)
+    for number, trial in enumerate(trials.each):
+        if np.any(trial.observation.get(DELAY, 0)):
+            raise CommandError(f"observation {number} has {DELAY}, but only recorded actions can check a prefix")
+    if name is None and any("actions" in each.observation for each in trials.each):
+        remark("the recorded actions are not compared, since the noise from which they were made is not there")
     if name == "lerobot":
         return _lerobot(load, trials, device)
     if name is None and _is_lerobot_s(load):

@@ -12,8 +12,8 @@ from trilith.pi05._errors import CheckpointError
 from trilith.pi05._layout import ACTION_WIDTH
 from trilith.pi05._options import Options, PathName, chosen
 from trilith.pi05._robots import ROBOTS, Robot
-from trilith.pi05._state_range import StateRange
 from trilith.pi05._statistics import Scaling, Statistics
+from trilith.pi05._training_range import TrainingRange
 from trilith.pi05._translator import Translator
 
 NORM_STATS = "norm_stats.json"
@@ -49,10 +49,10 @@ def read_statistics(source: PathName | Mapping[str, Any]) -> tuple[Statistics, S
     return Statistics(state.where, state.left), Statistics(actions.where, actions.left)
 
 
-def state_range(statistics: Statistics) -> StateRange | None:
+def training_range(statistics: Statistics) -> TrainingRange | None:
     """None if they give none, or if no column ever moved."""
     bounds = statistics.bounds()
-    return StateRange(*bounds) if bounds and (bounds[1] > bounds[0]).any() else None
+    return TrainingRange(*bounds) if bounds and (bounds[1] > bounds[0]).any() else None
 
 
 def fitting_robots(named: str | None, state: Scaling, actions: Scaling) -> list[Robot]:

@@ -42,6 +42,7 @@ _HARMLESS = (
     *("push_to_hub", "repo_id", "private", "tags", "license", "pretrained_path", "pretrained_revision"),
 )
 _MAX_STATE_SIZE = 1024
+_MAX_DELAY = "rtc_training_max_delay"
 
 
 def describe(
@@ -59,10 +60,19 @@ def describe(
         chunk=chosen(options.chunk, config.count("chunk_size", MAX_CHUNK, default=50)),
         steps=chosen(options.steps, config.count("num_inference_steps", MAX_STEPS, default=STEPS)),
         round_frequencies=chosen(options.round_frequencies, config.among("dtype", "float32", "bfloat16") == "bfloat16"),
-        max_delay=config.count("rtc_training_max_delay", MAX_CHUNK, default=0, least=0),
+        max_delay=_max_delay(config, options),
         translator=_translator(folder, config, options, questions, stored_type),
         reset_pose=options.reset_pose,
     )
+
+
+def _max_delay(config: Settings, options: Options) -> int:
+    """Where the files record it, a longer prefix is one that the weights have never seen."""
+    is_recorded = _MAX_DELAY in config
+    trained = config.count(_MAX_DELAY, MAX_CHUNK, default=0, least=0)
+    if is_recorded and (options.max_delay or 0) > trained:
+        raise ArgumentError(f"max_delay is {options.max_delay}, but {config.where} has {_MAX_DELAY} {trained}")
+    return trained
 
 
 def _translator(
@@ -106,8 +116,9 @@ def _translator(
         wording=Wording(has_state, padded_size if padding.pads_state else 0, processors.max_tokens),
         default_prompt=options.default_prompt,
         state_scaling=state,
-        state_range=description.state_range(statistics[0]),
+        state_range=description.training_range(statistics[0]),
         action_scaling=actions,
+        action_range=description.training_range(statistics[1]),
         relative_actions=description.relative_columns(relative, options, robots),
         converts_aloha=False,
         tokenizer=read_tokenizer(tokenizer),

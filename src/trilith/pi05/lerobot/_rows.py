@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -40,8 +40,13 @@ class Rows:
             state_scaling=Scaling.identity(robot.state_size),
             state_range=None,
             action_scaling=Scaling.identity(robot.action_size),
+            action_range=None,
             relative_actions=(),
         )
+
+    def __deepcopy__(self, _: Any) -> Self:
+        """The network is shared. lerobot's real-time loop copies its preprocessor, which refers to the policy."""
+        return self
 
     def actions_for(self, batch: Mapping[str, Any], noise: Any, left_over: Any, delay: Any) -> Tensor:
         """Normalised, as (batch, chunk, action size) on the policy's device."""
@@ -65,13 +70,17 @@ class Rows:
 
     def _answer(self, observation: Mapping[str, Any]) -> Any:
         reply, faults = self.policy.infer(observation), Faults(self._allowed)
-        if self._loaded.state_range:
+        if self._loaded.state_range and not self._is_warm_up(observation):
             state = self._loaded.state_scaling.restored(self._robot.state_in(observation))
             self._loaded.state_range.check(state, faults)
         for fault in sorted({*reply["faults"], *faults.found} - self._reported):
             _log.warning("an observation has the fault %r, which is allowed and is not reported again", fault)
             self._reported.add(fault)
         return reply["actions"]
+
+    def _is_warm_up(self, observation: Mapping[str, Any]) -> bool:
+        """Lerobot's server starts with an observation of zeros, and throws the answer away."""
+        return observation["task"] == "warmup" and not any(observation[key].any() for key in self._robot.cameras)
 
 
 def _after_renaming(robots: Sequence[Robot], image_features: Sequence[str]) -> Robot:

@@ -1,4 +1,4 @@
-"""Telling a state in the wrong units from one that training merely did not reach."""
+"""Telling a state or an action in the wrong units from one that training merely did not reach."""
 
 from typing import NamedTuple
 
@@ -18,26 +18,26 @@ _LEAST_COLUMNS = 4
 """Fewer may all be just outside by chance."""
 
 
-class StateRange(NamedTuple):
-    """Where the states of training lay, in the units of the statistics."""
+class TrainingRange(NamedTuple):
+    """Where the states or the actions of training lay, in the units of the statistics."""
 
     low: Floats
     high: Floats
 
-    def check(self, state: Floats, faults: Faults) -> None:
+    def check(self, values: Floats, faults: Faults, fault: str = "far_state", name: str = "the state") -> None:
         """It is far if one column is far outside, or if all are outside."""
-        low, high = self.low[: len(state)], self.high[: len(state)]
+        low, high = self.low[: len(values)], self.high[: len(values)]
         widths = np.maximum(high - low, _LEAST_WIDTH * _narrow_movement(high - low))
-        outside = np.maximum(low - state, state - high)
+        outside = np.maximum(low - values, values - high)
         far = outside > _FAR * widths
-        if len(state) >= _LEAST_COLUMNS and (outside > _JUST_OUTSIDE * widths).all():
+        if len(values) >= _LEAST_COLUMNS and (outside > _JUST_OUTSIDE * widths).all():
             far[:] = True
         if far.any():
             first = far.argmax()
             faults.report(
-                "far_state",
-                f"the state is far outside the training range in columns {np.flatnonzero(far).tolist()}: column "
-                f"{first} is {state[first]:.4g}, and was from {low[first]:.4g} to {high[first]:.4g}. "
+                fault,
+                f"{name} is far outside the training range in columns {np.flatnonzero(far).tolist()}: column "
+                f"{first} is {values[first]:.4g}, and was from {low[first]:.4g} to {high[first]:.4g}. "
                 "Check its units and its order",
             )
 
