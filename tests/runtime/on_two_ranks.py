@@ -75,6 +75,34 @@ def check_every_function_stays_on_its_rank(batch, axis):
         assert_same(results, with_gradients(function, operands))
 
 
+def check_stored_gradients_stay_on_their_ranks():
+    """Autograd copies one that lacks its tensor's strides. With uneven shares, PyTorch 2.11 gathers it for that."""
+    operands = [x.requires_grad_() for x in problem((2, 3), (2, 3))]
+    sharded = [spread(x.detach(), Shard(1)).requires_grad_() for x in operands]
+    with CommDebugMode() as traffic:
+        for a, b in (operands, sharded):
+            x = trilith.solve_spd(a, b)
+            x.backward(x.detach())
+    assert traffic.get_total_counts() == 0
+    assert all(x.grad.placements == (Shard(1),) for x in sharded)
+    assert_same([x.grad for x in sharded], [x.grad for x in operands])
+
+
+def check_second_derivatives():
+    """The first gradient comes replicated, as that of a sum does."""
+
+    def penalised(a, b):
+        a, b = a.requires_grad_(), b.requires_grad_()
+        x = trilith.solve_spd(a, b)
+        weights = x.redistribute(placements=[Replicate()]) if hasattr(x, "redistribute") else x
+        results = x, *torch.autograd.grad(x, (a, b), weights, create_graph=True)
+        return torch.autograd.grad(results, (a, b), [result.detach() for result in results])
+
+    for batch, placement in [((3,), Shard(0)), ((), Replicate())]:
+        a, b = problem(batch, (3,))
+        assert_same(penalised(spread(a, placement), spread(b, Shard(0))), penalised(a, b))
+
+
 def check_one_factor_serves_every_rank():
     solve = FUNCTIONS["cholesky_solve"]
     a, b = problem((), (4,))
@@ -102,6 +130,22 @@ def check_an_output_may_be_the_input():
     assert_same([sharded, info], [a.inverse(), torch.zeros(4, dtype=torch.int32)])
 
 
+def check_what_was_changed_in_place_gives_no_gradient():
+    a, b = (spread(x, Shard(0)).requires_grad_() for x in problem((4,), (4,)))
+    unharmed = trilith.cholesky(a)
+    results = [
+        trilith.cholesky(a).mul_(2),
+        trilith.cholesky_solve(b, a),
+        trilith.gaussian_log_prob(b[..., 0], factor=a),
+    ]
+    with torch.no_grad():
+        a.mul_(2)
+    for result in results:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()
+    unharmed.sum().backward()
+
+
 def check_a_compiled_call():
     a, b = problem((4,), (4,))
     compiled = torch.compile(trilith.solve_spd, fullgraph=True, backend="aot_eager")
@@ -123,9 +167,12 @@ MESH = init_device_mesh("cpu", (2,))
 torch.manual_seed(0)
 check_every_function_stays_on_its_rank((5,), 0)  # unevenly
 check_every_function_stays_on_its_rank((3, 4), 1)
+check_stored_gradients_stay_on_their_ranks()
+check_second_derivatives()
 check_one_factor_serves_every_rank()
 check_a_cut_through_the_matrices_is_gathered()
 check_an_output_may_be_the_input()
+check_what_was_changed_in_place_gives_no_gradient()
 check_a_compiled_call()
 check_a_failure_is_its_own_rank_s()
 torch.distributed.destroy_process_group()

@@ -211,6 +211,15 @@ def test_weighted_rows_are_fitted_as_well_as_by_gelsd(any_device, dtype, name):
     check_fit(a.to(dtype), b.to(dtype), any_device, 1000 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("bits", [20, 80])
+@pytest.mark.parametrize("shape", [(3, 4), (6, 12), (30, 34)], ids=str)
+def test_the_units_of_a_wide_matrix_s_rows_do_not_change_the_solution(quick_device, dtype, shape, bits):
+    a, b, units = torch.randn(20, *shape), torch.randn(20, shape[0], 1), powers_of_two(20, shape[0], 1, bits=bits)
+    x = trilith.lstsq((a * units).to(quick_device, dtype), b.to(quick_device, dtype)).solution
+    exact = torch.linalg.pinv(a.double()) @ (b / units)
+    assert ((x.cpu() - exact).norm(dim=-2) / exact.norm(dim=-2)).quantile(0.8) < 100 * torch.finfo(dtype).eps
+
+
 def check_fit(a, b, device, slack):
     """Beside gelsd's, on columns of one size."""
     sizes = a.abs().amax(-2, keepdim=True)
@@ -250,6 +259,43 @@ def test_polynomials_whose_columns_underflow_fit(any_device, shape, end, size):
     a, b = polynomials(lambda t: end * t, shape, torch.float32, draws=3)
     a *= size
     assert (misfits(a, trilith.lstsq(a.to(any_device), b.to(any_device)).solution, b) < 0.05).all()
+
+
+@pytest.mark.parametrize("shape", [(12, 12), (300, 7), (24, 30)], ids=str)
+def test_a_right_hand_side_near_the_end_of_the_range(quick_device, dtype, shape):
+    a, b = (each * (torch.finfo(dtype).max / 32) for each in polynomials(lambda t: t, shape, dtype, draws=5))
+    x = trilith.lstsq(a.to(quick_device), b.to(quick_device)).solution
+    assert (misfits(a / a.max(), x, b / a.max()) < 0.05).all()
+
+
+def test_a_tiny_polynomial_gets_the_solution_that_cancels_less(quick_device):
+    a, b = (1e-30 * each for each in polynomials(lambda t: 0.3 * t, (40, 24), torch.float32))
+    assert misfits(a, trilith.lstsq(a.to(quick_device), b.to(quick_device)).solution, b).quantile(0.9) < 0.04
+
+
+@pytest.mark.parametrize(("end", "size"), [(1e-1, 1e25), (1e-2, 1e15), (1e-4, 1e6), (1e-4, 1e9)])
+@pytest.mark.parametrize("shape", [(24, 40), (20, 20), (40, 24)], ids=str)
+def test_small_columns_are_left_out_where_their_unknowns_would_overflow(any_device, shape, end, size):
+    a, b = polynomials(lambda t: end * t, shape, torch.float32, draws=2)
+    b = b * torch.tensor([1, size])
+    x, alone = (trilith.lstsq(a.to(any_device), each.to(any_device)).solution for each in (b, b[..., [0, 0]]))
+    assert (misfits(a, x, b) < 0.08).all()
+    assert torch.equal(x[..., 0], alone[..., 0])
+
+
+def test_a_solution_that_is_cut_short_has_no_derivatives(quick_device):
+    a = torch.diag(torch.tensor([1, 1e-30], device=quick_device))
+    b = torch.tensor([[1e20, 1], [1e12, 1]], device=quick_device)
+    x, of_x = torch.func.jvp(lambda b: trilith.lstsq(a, b).solution, (b,), (torch.ones_like(b),))
+    assert_close(x.cpu(), torch.tensor([[1e20, 1], [0, 1e30]]))
+    for each in (of_x, torch.func.grad(lambda b: trilith.lstsq(a, b).solution.sum())(b)):
+        assert each.isnan().tolist() == [[True, False]] * 2
+
+
+def test_columns_that_matter_are_not_left_out(any_device):
+    a, b = torch.randn(50, 2, device=any_device), torch.randn(50, device=any_device)
+    assert not trilith.lstsq(1e-30 * a, 1e30 * b).solution.isfinite().all()
+    assert not trilith.lstsq(a * a.new_tensor([1, 1e-30]), 1e20 * a[:, 1]).solution.isfinite().all()
 
 
 def test_a_bad_fit_does_not_stand_in_for_a_solution_that_overflows(quick_device):
@@ -398,11 +444,17 @@ def test_derivatives_are_in_range_where_the_true_ones_are(quick_device, shape, a
     assert_close(derivatives(2.0**a_bits, 2.0**b_bits), derivatives(1, 1))
 
 
-@pytest.mark.parametrize("shape", [(12, 16), (24, 40), (40, 24)], ids=str)
-def test_polynomials_whose_columns_underflow_have_gradients(quick_device, shape):
-    a, b = (each.to(quick_device) for each in polynomials(lambda t: 0.01 * t, shape, torch.float32, draws=20))
-    x = trilith.lstsq(a.requires_grad_(), b).solution
-    assert torch.autograd.grad((a @ x).sum(), a)[0].isfinite().all()
+@pytest.mark.parametrize(("end", "a_size", "b_size"), [(1e-2, 1, 1), (1e-4, 1e-20, 1), (1e-1, 1e-30, 1e-30)])
+@pytest.mark.parametrize("shape", [(8, 40), (12, 16), (24, 40), (40, 24)], ids=str)
+def test_polynomials_whose_columns_underflow_have_derivatives(quick_device, shape, end, a_size, b_size):
+    a, b = polynomials(lambda t: end * t, shape, torch.float32, draws=20)
+    a, b = a_size * a.to(quick_device), b_size * b.to(quick_device)
+
+    def fitted(a):
+        return a @ trilith.lstsq(a, b).solution
+
+    assert torch.func.vjp(fitted, a)[1](torch.ones_like(b))[0].isfinite().all()
+    assert torch.func.jvp(fitted, (a,), (a,))[1].isfinite().all()
 
 
 def test_the_second_derivative_of_the_residuals():
