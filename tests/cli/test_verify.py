@@ -32,7 +32,7 @@ def lerobot(tmp_path_factory):
         tokens = pipeline.tokens_for(frame[STATE].numpy(), frame["task"])
         padded = torch.tensor([tokens + [0] * (64 - len(tokens))])
         language = {"observation.language.tokens": padded, "observation.language.attention_mask": padded != 0}
-        return {camera: frame[camera][None] for camera in CAMERAS} | language
+        return {camera: frame[camera][None] for camera in CAMERAS if camera in frame} | language
 
     def predict(batch, noise):
         policy = SimpleNamespace(config=config, parameters=model.parameters)
@@ -102,6 +102,13 @@ def test_other_tokens_fail_whatever_the_tolerance(verify):
     assert "FAILED: token 1 of observation 0 is" in run.output
 
 
+@pytest.mark.usefixtures("loaders")
+def test_lerobot_sees_a_camera_that_an_option_hides_from_trilith(verify):
+    options = f"--reference lerobot --dtype fp32 --cameras {CAMERAS[0]}"
+    assert verify(options).status == 3
+    assert verify(options, **{CAMERAS[1]: None}).status == 0
+
+
 def test_where_lerobot_cannot_serve_plain_pytorch_stands_in_and_says_so(verify, loaders, monkeypatch):
     def assert_is_replaced(reason, options="--dtype fp32"):
         run, named = verify(options, actions=None), verify(f"{options} --reference lerobot")
@@ -139,6 +146,30 @@ def test_a_prefix_is_compared_only_with_a_recording(verify, recording):
     assert "only recorded actions can check a prefix" in run.remarks[0]
 
 
+def test_held_actions_do_not_dilute_the_error(verify, lerobot, recording):
+    prefix = {"prev_chunk_left_over": recording["actions"][0, 1:], "inference_delay": CHUNK - 1}
+    policy = Policy.load(lerobot.folder, dtype="fp32", device="cpu", steps=1, max_delay=CHUNK - 1)
+    statistics, actions = checkpoints.statistics(7), policy.infer(recording | prefix)["actions"]
+    options = f"--max-delay {CHUNK - 1} --dtype fp32"
+    right = verify(options, actions=actions, **prefix)
+    assert (right.status, "not compared" in right.output) == (0, False)
+    actions[-1, 2] += 0.03 * (statistics["q99"][2] - statistics["q01"][2]) / 2
+    wrong = verify(options, actions=actions, **prefix)
+    assert (wrong.status, error_in(wrong)) == (3, 0.03)
+    assert "not compared: real-time chunking" in verify(options).output
+
+
+def test_a_wrong_option_does_not_hide_under_fp8_s_limit(verify, lerobot, recording):
+    def status(has_state):
+        policy = Policy.load(lerobot.folder, dtype="fp8", device="cpu", steps=1, state_in_prompt=has_state)
+        policy.calibrate([recording])
+        policy.save_calibration("scales")
+        run = verify(f"--dtype fp8 --calibration scales --{'' if has_state else 'no-'}state-in-prompt")
+        return run.status, "FAILED: in BF16, 1 of 1 observations have an error above 0.02" in run.output
+
+    assert [status(True), status(False)] == [(0, False), (3, True)]
+
+
 def test_the_error_is_a_column_s_root_mean_square_in_the_network_s_units(verify, recording):
     statistics, actions = checkpoints.statistics(7), recording["actions"].copy()
     actions[0, 0, 2] += 0.3 * np.sqrt(CHUNK) * (statistics["q99"][2] - statistics["q01"][2]) / 2
@@ -173,6 +204,7 @@ def test_made_up_observations_fit_a_robot_with_a_joint_that_rested(command, tmp_
         ("--lora-scales one", {}, "--lora-scales is 'one'"),
         ("--dtype fp8", {}, "needs --calibration"),
         ("--reference recorded", {"noise": None}, "observation 0: it lacks noise"),
+        ("", {"actions": None, "action": np.zeros((CHUNK, 7))}, "observation 0: it lacks actions"),
         ("", {"noise": np.zeros((CHUNK, 7))}, "observation 0: noise is"),
         ("", {"actions": np.zeros((1, 7))}, "have shape (1, 7), but Trilith's have (4, 7)"),
         ("", {"actions": np.full((CHUNK, 7), np.nan)}, "Inf or NaN"),

@@ -186,6 +186,7 @@ def test_a_delay_of_0_holds_nothing(trained_folder, network, keys):
     [
         ({}, {"execution_horizon": 10}, "execution_horizon, but guided real-time chunking is not supported"),
         ({}, {"prev_action_chunk": np.ones((4, 7))}, "prev_action_chunk, but guided"),
+        ({}, {"action_prefix": np.ones((2, 7)), LEFT_OVER: None, DELAY: None}, "action_prefix, which only sample"),
         ({"max_delay": 0}, {DELAY: 0}, "not trained with a prefix of actions, and guided"),
         ({"action_size": 6}, {LEFT_OVER: np.ones((3, 6))}, "needs all 7 columns"),
         ({}, {DELAY: None}, "both are needed"),

@@ -12,13 +12,14 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import checkpoints, lerobot_whole
+from support import checkpoints, lerobot_whole, oracle
 from support.checkpoints import CAMERAS, PROMPT, STATE
 from support.lerobot_whole import CHUNK, MAX_DELAY, chunk_after, trained_form
 
-from trilith import ArgumentError
+from trilith import ArgumentError, _cli
 from trilith._bench.accuracy import relative_error
 from trilith.pi05 import CheckpointError, Policy
+from trilith.pi05._random import TINY
 
 FLAG = "--discover_packages_path=trilith.pi05.lerobot"
 PLACES = [
@@ -222,6 +223,75 @@ def test_a_fault_is_an_error_or_is_logged_once(saved, load, network, caplog):
     assert caplog.text.count("'far_state'") == 1
 
 
+def test_a_prefix_in_the_robot_s_units_is_a_fault(lerobot, saved, load, network, caplog):
+    batch, prefix = saved.before(observations(1)), {"prev_chunk_left_over": torch.full((4, 7), 90.0)}
+    strict, lenient = load(), load('trilith.allow=["far_prefix"]')
+    strict.config.rtc_config = lenient.config.rtc_config = trained_form(lerobot)
+    with pytest.raises(ArgumentError, match="'far_prefix' in allow"):
+        strict.predict_action_chunk(batch, inference_delay=2, **prefix)
+    lenient.predict_action_chunk(batch, inference_delay=2, **prefix)
+    assert caplog.text.count("'far_prefix'") == 1
+
+
+@pytest.mark.parametrize(("mode", "in_training"), [("QUANTILES", -1), ("MEAN_STD", 0)])
+def test_a_joint_that_rested_may_tremble_but_not_move(lerobot, saved, load, network, tmp_path, mode, in_training):
+    """lerobot's normaliser divides its change by 1e-8."""
+    folder = shutil.copytree(saved.folder, tmp_path / "rested")
+    for file in folder.glob("policy_*.safetensors"):
+        save_file({name: each * (torch.arange(len(each)) > 0) for name, each in load_file(file).items()}, file)
+    for file in folder / "config.json", *folder.glob("policy_*.json"):
+        file.write_text(file.read_text().replace("QUANTILES", mode))
+    policy, batch, left_over = load(path=folder), saved.before(observations(1)), torch.rand(4, 7)
+    policy.config.rtc_config = trained_form(lerobot)
+    batch[STATE][:, 0] = left_over[:, 0] = 1e-3 / 1e-8
+    actions = policy.predict_action_chunk(batch, prev_chunk_left_over=left_over, inference_delay=2)
+    assert network.held[:, 0].tolist() == [in_training] * 2
+    torch.testing.assert_close(network.held[:, 1:7], left_over[:2, 1:])
+    assert actions[0, :2].equal(left_over[:2])
+    batch[STATE][:, 0] = 90 / 1e-8
+    with pytest.raises(ArgumentError, match=r"the state is far outside the training range in columns \[0\]"):
+        policy.predict_action_chunk(batch)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("num_inference_steps", lambda config: setattr(config, "num_inference_steps", 1)),
+        ("chunk_size", lambda config: setattr(config, "chunk_size", 4)),
+        ("image_features", lambda config: config.input_features.pop(CAMERAS[0])),
+        ("trilith", lambda config: setattr(config.trilith, "pad_state", True)),
+    ],
+)
+def test_a_setting_that_is_changed_after_loading_is_not_ignored(saved, load, network, name, change):
+    change((policy := load()).config)
+    with pytest.raises(ArgumentError, match=f"config's {name} has changed since"):
+        policy.select_action(saved.before(observations(1)))
+
+
+def test_the_plug_in_s_options_in_a_checkpoint_are_not_ignored_without_it(saved, load, network, tmp_path):
+    folder = shutil.copytree(saved.folder, tmp_path / "edited")
+    options = {"pad_state": True, "image_padding": -3.0, "cameras": None, "dtype": "fp16"}
+    checkpoints.edit_json(folder / "config.json", lambda config: config.update(trilith=options))
+    with pytest.raises(CheckpointError, match=r"needs pad_state, image_padding\. .* gives the plug-in True"):
+        Policy.load(folder)
+    load(path=folder).predict_action_chunk(saved.before(observations(1)))
+    prompt = network.prompt
+    Policy.load(folder, pad_state=True, image_padding=-3).infer(observations(1))
+    assert network.prompt == prompt
+
+
+def test_verify_runs_lerobot_s_own_loaders(lerobot, saved, monkeypatch, capsys):
+    monkeypatch.setitem(lerobot.PreTrainedConfig.get_known_choices(), "pi05", lerobot.PI05Config)
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", lambda *_, **__: saved.tokenizer)
+    for name, smaller in oracle.smaller(lerobot.modeling_pi05, TINY).items():
+        monkeypatch.setattr(lerobot.modeling_pi05, name, smaller)
+    line = f"trilith verify {saved.folder} --reference lerobot --device cpu --dtype fp32 --steps 1 --tolerance 1e-5"
+    monkeypatch.setattr(sys, "argv", line.split())
+    with pytest.raises(SystemExit) as ending:
+        _cli.main()
+    assert ending.value.code == 0, capsys.readouterr()
+
+
 def test_the_zeros_with_which_lerobot_s_server_warms_up_are_no_fault(saved, load, network):
     policy, far = load(), {STATE: torch.full((1, 8), 90.0), "task": ["warmup"]}
     black = {key: torch.zeros_like(observations(1)[key]) for key in CAMERAS}
@@ -276,6 +346,8 @@ def test_all_but_inference_is_refused(saved, load, plugin, network, tmp_path):
     for call in lambda: policy({}), policy.get_optim_params, lambda: policy.save_pretrained(tmp_path):
         with pytest.raises(ArgumentError, match="cannot be trained or saved"):
             call()
+    with pytest.raises(ArgumentError, match="weights cannot be replaced"):
+        policy.load_state_dict(saved.policy.state_dict(), strict=False)
     for target in "meta", torch.float16:
         with pytest.raises(ArgumentError, match="cannot be moved or cast"):
             policy.to(target)

@@ -24,6 +24,8 @@ def held_in(observation: Observation, action_size: int, max_delay: int) -> Float
             f"the observation has {', '.join(guided)}, but {NO_GUIDANCE}. "
             f"The trained form takes only {LEFT_OVER} and {DELAY}"
         )
+    if observation.get("action_prefix") is not None:
+        raise ArgumentError(f"the observation has action_prefix, which only sample takes: give {LEFT_OVER} and {DELAY}")
     left_over, delay = observation.get(LEFT_OVER), _delay_of(observation.get(DELAY))
     if left_over is None and not delay:
         return None

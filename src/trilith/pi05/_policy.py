@@ -293,7 +293,7 @@ class Policy:
         inputs = request.images, request.tokens, noise
         if (held := held_in(observation, request.action_size, self.max_delay)) is None:
             return inputs, None
-        normalised = self._needed_translator().normalised(request, held, faults)
+        normalised = self._needed_translator().normalised(held, request.state, faults)
         return (*inputs, self._limits.checked_prefix(LEFT_OVER, normalised)), held
 
     def _needed_translator(self) -> Translator:

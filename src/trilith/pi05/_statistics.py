@@ -42,6 +42,10 @@ class Scaling(NamedTuple):
         size = values.shape[-1]
         return (values + self.shift) * self.factor[:size] + self.origin[:size]
 
+    def before_normalising(self, values: Floats) -> Floats:
+        """The inverse of `normalised`. `restored` is not that where a deviation is 0."""
+        return self._replace(factor=self.divisor).restored(values)
+
     def steadied(self, values: Floats) -> Floats:
         """Columns that rested in training get the value at which they did. Any other would be divided by an epsilon."""
         size = values.shape[-1]

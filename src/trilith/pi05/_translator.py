@@ -67,16 +67,14 @@ class Translator(NamedTuple):
             actions[:, columns] += request.state[columns]
         return (_aloha.actions_for_robot(actions) if self.converts_aloha else actions).astype(np.float32)
 
-    def normalised(self, request: Request, actions: Floats, faults: Faults) -> Floats:
-        """The inverse of `actions_for`. An earlier chunk's actions become relative to this request's state."""
-        if request.action_size < (size := self.action_scaling.unpadded_size):
-            raise ArgumentError(
-                f"{LEFT_OVER} needs all {size} columns of training, but action_size is {request.action_size}"
-            )
+    def normalised(self, actions: Floats, state: Floats | None, faults: Faults) -> Floats:
+        """The inverse of `actions_for`. An earlier chunk's actions become relative to the state, if that is given."""
+        if (columns_given := actions.shape[1]) < (size := self.action_scaling.unpadded_size):
+            raise ArgumentError(f"{LEFT_OVER} needs all {size} columns of training, but action_size is {columns_given}")
         actions = _aloha.actions_for_network(actions) if self.converts_aloha else actions.copy()
-        if request.state is not None:
+        if state is not None:
             columns = list(self.relative_actions)
-            actions[:, columns] -= request.state[columns]
+            actions[:, columns] -= state[columns]
         if self.action_range:
             for row, action in enumerate(actions):
                 name = f"row {row} of {LEFT_OVER}{', less the state,' if self.relative_actions else ''}"

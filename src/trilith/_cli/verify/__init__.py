@@ -40,7 +40,6 @@ def verify(
     from trilith._cli.verify import comparison, references, trials
 
     ours = trials.run(load, given, dtype, calibration)
-    theirs = references.choose(reference, load, ours, place)
-    limit = tolerance or comparison.limit_for(dtype, theirs.is_exact)
-    if not comparison.report(ours, theirs, limit):
+    wider = trials.run(load, given, "bf16", None) if dtype == "fp8" else None  # FP8's limit would hide a wrong option
+    if not comparison.report(ours, wider, references.choose(reference, load, ours, place), tolerance):
         raise typer.Exit(_DISAGREEMENT)

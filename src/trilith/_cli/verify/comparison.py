@@ -21,30 +21,41 @@ _LEAST_UNIT = 1e-3
 """Of a column's own size. For a joint that rested in training, float32's rounding would else count as an error."""
 
 
-def limit_for(dtype: str, is_exact: bool) -> float:
-    """A reference of unknown type is taken to run in BF16, as both runtimes usually do."""
-    return _LIMITS[dtype] if is_exact else max(_LIMITS[dtype], _LIMITS["bf16"])
-
-
-def report(trials: Trials, reference: Reference, limit: float) -> bool:
-    """Print the errors and the verdict, and return whether they agree."""
+def report(trials: Trials, wider: Trials | None, reference: Reference, tolerance: float | None) -> bool:
+    """Print the errors and the verdict, and return whether they agree. `wider`, the same in BF16, must agree too."""
     answers = _answers_of(reference, trials)
-    ours, theirs = np.stack([trial.actions for trial in trials.each]), np.stack([each.actions for each in answers])
-    differences = np.abs(ours - theirs)
-    errors = np.sqrt(np.mean((differences / _units(trials.translator, theirs)) ** 2, axis=1))
+    differences, errors = _measured(trials, answers)
+    limit = tolerance or _limit_for(trials.dtype, reference)
 
     typer.echo(f"Trilith: {trials.dtype} on {trials.device}")
     typer.echo(f"reference: {reference.name}")
-    typer.echo(f"observations: {len(ours)}{', made up' if trials.are_made_up else ''}")
+    typer.echo(f"observations: {len(answers)}{', made up' if trials.are_made_up else ''}")
     _print_columns(errors.max(axis=0), differences.max(axis=(0, 1)))
     if reference.untested:
         typer.echo(f"not compared: {reference.untested}")
+    if trials.max_delay and not any(trial.delay for trial in trials.each):
+        typer.echo("not compared: real-time chunking, which needs recorded actions that begin with a prefix")
     problems = [_first_other_token(trials, answers), _excess(errors, limit)]
+    if wider and (excess := _excess(_measured(wider, answers)[1], tolerance or _limit_for(wider.dtype, reference))):
+        problems.append(f"in BF16, {excess}")
     if any(problems):
         typer.echo(f"FAILED: {'; '.join(filter(None, problems))}. Do not drive a robot until you know why.")
     else:
         typer.echo(f"Passed: the largest error is {errors.max():.2g}, and the limit is {limit:g}.")
     return not any(problems)
+
+
+def _limit_for(dtype: str, reference: Reference) -> float:
+    """A reference of unknown type is taken to run in BF16, as both runtimes usually do."""
+    return _LIMITS[dtype] if reference.is_exact else max(_LIMITS[dtype], _LIMITS["bf16"])
+
+
+def _measured(trials: Trials, answers: list[Answer]) -> tuple[Floats, Floats]:
+    """Every difference, and each observation's error by column. Held actions are copies, so they do not lower it."""
+    ours, theirs = np.stack([trial.actions for trial in trials.each]), np.stack([each.actions for each in answers])
+    differences = np.abs(ours - theirs)
+    computed = np.array([[len(trial.actions) - trial.delay] for trial in trials.each])
+    return differences, np.sqrt(np.sum((differences / _units(trials.translator, theirs)) ** 2, axis=1) / computed)
 
 
 def _answers_of(reference: Reference, trials: Trials) -> list[Answer]:

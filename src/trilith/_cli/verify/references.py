@@ -18,7 +18,7 @@ from trilith._cli.policy import Load
 from trilith._cli.verify.trials import Trial, Trials
 from trilith.pi05._checkpoint import read_checkpoint
 from trilith.pi05._checkpoint.adapter import ADAPTER_CONFIG
-from trilith.pi05._checkpoint.processors import PREPROCESSOR, STATE
+from trilith.pi05._checkpoint.processors import ACTION, PREPROCESSOR, STATE
 from trilith.pi05._chunking import DELAY
 from trilith.pi05._files import checkpoint_folder
 from trilith.pi05._images import BLACK
@@ -57,10 +57,10 @@ class _UnavailableError(CommandError):
 
 def choose(name: str | None, load: Load, trials: Trials, device: torch.device) -> Reference:
     """Without a name, the first that can be had."""
-    if name == "recorded" or (name is None and any(each.observation.keys() >= _RECORDED_KEYS for each in trials.each)):
+    if name == "recorded" or (name is None and any(map(_is_recording, trials.each))):
         return Reference("the recorded actions", _recorded, is_exact=False)
     for number, trial in enumerate(trials.each):
-        if np.any(trial.observation.get(DELAY, 0)):
+        if trial.delay:
             raise CommandError(f"observation {number} has {DELAY}, but only recorded actions can check a prefix")
     if name is None and any("actions" in each.observation for each in trials.each):
         remark("the recorded actions are not compared, since the noise from which they were made is not there")
@@ -72,6 +72,11 @@ def choose(name: str | None, load: Load, trials: Trials, device: torch.device) -
         except _UnavailableError as error:
             remark(f"{error}; plain PyTorch stands in")
     return _plain(load, trials, device)
+
+
+def _is_recording(trial: Trial) -> bool:
+    """One with lerobot's name for the actions is meant as one too, and must not be passed over."""
+    return "noise" in trial.observation and not trial.observation.keys().isdisjoint(("actions", ACTION))
 
 
 def _recorded(trial: Trial) -> Answer:
@@ -149,11 +154,13 @@ def _check_that_lerobot_fits(load: Load, trials: Trials) -> None:
 
 
 def _lerobot_batch(observation: Arrays, translator: Translator) -> dict[str, Any]:
-    """As its data sets give a frame."""
-    robot = sender_of(observation, translator.robots, needs_state=True)
-    batch: dict[str, Any] = {key: _lerobot_image(frame) for key, frame in robot.images_in(observation).items()}
-    batch |= {key: torch.from_numpy(observation[key].astype(np.float32).ravel()) for key in robot.state_keys}
-    return batch | {"task": prompt_in(observation, translator.default_prompt)}
+    """As its data sets give a frame. It chooses among the entries itself, since Trilith's choice may be wrong."""
+    batch: dict[str, Any] = {"task": prompt_in(observation, translator.default_prompt)}
+    for key, array in observation.items():
+        if key.startswith("observation.") and array.dtype.kind in "buif":
+            is_image = array.ndim >= 3 and array.size > array.shape[-1]
+            batch[key] = _lerobot_image(array) if is_image else torch.from_numpy(array.astype(np.float32).ravel())
+    return batch
 
 
 def _lerobot_image(frame: NDArray[Any]) -> Tensor:

@@ -13,6 +13,7 @@ from trilith._cli.console import CommandError
 from trilith._cli.observations import Arrays
 from trilith._cli.policy import Load
 from trilith._errors import TrilithError
+from trilith.pi05._chunking import DELAY
 from trilith.pi05._faults import FAULTS, Faults
 from trilith.pi05._statistics import Floats
 from trilith.pi05._translator import Request, Translator
@@ -32,6 +33,11 @@ class Trial(NamedTuple):
     """On the host."""
     actions: Floats
 
+    @property
+    def delay(self) -> int:
+        """How many of the actions were given."""
+        return int(np.sum(self.observation.get(DELAY, 0)))
+
 
 class Trials(NamedTuple):
     """They outlive the policy, whose memory the reference may need."""
@@ -41,6 +47,7 @@ class Trials(NamedTuple):
     are_made_up: bool
     dtype: str
     device: torch.device
+    max_delay: int
 
 
 def run(load: Load, given: list[Arrays] | None, dtype: str, calibration: str | None) -> Trials:
@@ -56,7 +63,7 @@ def run(load: Load, given: list[Arrays] | None, dtype: str, calibration: str | N
             actions = policy.fork().infer(seen, noise=noise)["actions"]
             request = translator.request_for(seen, torch.device("cpu"), Faults(FAULTS))
         trials.append(Trial(observation, noise, request, actions))
-    return Trials(trials, translator, given is None, dtype, policy.device)
+    return Trials(trials, translator, given is None, dtype, policy.device, policy.max_delay)
 
 
 @contextmanager

@@ -35,12 +35,13 @@ _HARMLESS = (
     *("tokenizer_max_length", "text_tokenizer_name", "action_feature_names"),  # the processors' copies count
     *("memory_frames", "memory_stride", "memory_temporal_attention_every"),  # memory is off
     "rtc_config",  # it acts only on an earlier chunk, and a call that has one chooses the form itself
-    "trilith",  # the options of the plug-in for lerobot, which passes them on itself
     "use_peft",  # it stays true after a merge
     *("n_action_steps", "empty_cameras", "device", "use_amp", "compile_model", "compile_mode"),
     *("gradient_checkpointing", "freeze_vision_encoder", "train_expert_only"),
     *("push_to_hub", "repo_id", "private", "tags", "license", "pretrained_path", "pretrained_revision"),
 )
+_PLUG_IN_S = ("tokenizer", "base_model", "cameras", "pad_state", "image_padding", "round_frequencies")
+"""Those of its options that change the actions by more than rounding."""
 _MAX_STATE_SIZE = 1024
 _MAX_DELAY = "rtc_training_max_delay"
 
@@ -56,6 +57,9 @@ def describe(
             raise ArgumentError(f"{name} is given, but {folder} is a lerobot checkpoint, which has its own settings")
     if options.convert_aloha:
         raise ArgumentError("convert_aloha is true, but lerobot trains on a robot's own angles")
+    plug_in = config.section("trilith")
+    for name in filter(plug_in.__contains__, _PLUG_IN_S):
+        questions.ask(name, f"{plug_in.where} gives the plug-in {plug_in.left[name]!r}, and only the plug-in reads it")
     return Description(
         chunk=chosen(options.chunk, config.count("chunk_size", MAX_CHUNK, default=50)),
         steps=chosen(options.steps, config.count("num_inference_steps", MAX_STEPS, default=STEPS)),

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from trilith._errors import ArgumentError, ArgumentTypeError
 from trilith.pi05._checkpoint.processors import STATE
-from trilith.pi05._faults import Faults
+from trilith.pi05._chunking import DELAY, LEFT_OVER, held_in
+from trilith.pi05._faults import FAULTS, Faults
 from trilith.pi05._layout import ACTION_WIDTH
 from trilith.pi05._policy import Policy
 from trilith.pi05._robots import Robot, as_array
@@ -59,28 +60,41 @@ class Rows:
             noise = torch.randn(len(tasks), policy.chunk, ACTION_WIDTH, dtype=torch.float32, device=policy.device)
         entries["noise"] = _with_rows("noise", noise, len(tasks))
         if left_over is not None:
-            shared = as_array("prev_chunk_left_over", left_over)
+            shared = as_array(LEFT_OVER, left_over)
             if shared.ndim == 2 or shared.shape[:-2] == (1,):
                 shared = np.broadcast_to(shared, (len(tasks), *shared.shape[-2:]))
-            entries["prev_chunk_left_over"] = _with_rows("prev_chunk_left_over", shared, len(tasks))
-            entries["inference_delay"] = [0 if delay is None else delay] * len(tasks)
+            entries[LEFT_OVER] = _with_rows(LEFT_OVER, shared, len(tasks))
+            entries[DELAY] = [0 if delay is None else delay] * len(tasks)
         entries["task"] = tasks
         rows = [self._answer({key: each[row] for key, each in entries.items()}) for row in range(len(tasks))]
         return torch.from_numpy(np.stack(rows)).to(policy.device)
 
-    def _answer(self, observation: Mapping[str, Any]) -> Any:
-        reply, faults = self.policy.infer(observation), Faults(self._allowed)
-        if self._loaded.state_range and not self._is_warm_up(observation):
-            state = self._loaded.state_scaling.restored(self._robot.state_in(observation))
-            self._loaded.state_range.check(state, faults)
-        for fault in sorted({*reply["faults"], *faults.found} - self._reported):
-            _log.warning("an observation has the fault %r, which is allowed and is not reported again", fault)
-            self._reported.add(fault)
+    def _answer(self, observation: dict[str, Any]) -> Any:
+        """What lerobot has normalised is judged in the robot's units, as `Policy.infer` would judge it."""
+        loaded, is_warm_up = self._loaded, self._is_warm_up(observation)
+        faults = Faults(FAULTS if is_warm_up else self._allowed)
+        held = held_in(observation, self._robot.action_size, self.policy.max_delay)
+        if held is not None:
+            steady = loaded.normalised(loaded.action_scaling.before_normalising(held), None, faults)
+            observation = observation | {LEFT_OVER: steady}
+        reply = self.policy.infer(observation)
+        if loaded.state_range:
+            loaded.state_range.check(loaded.state_scaling.before_normalising(self._robot.state_in(observation)), faults)
+        if not is_warm_up:
+            self._report({*reply["faults"], *faults.found})
+        if held is not None:
+            reply["actions"][: len(held)] = held
         return reply["actions"]
+
+    def _report(self, faults: set[str]) -> None:
+        for fault in sorted(faults - self._reported):
+            _log.warning("an observation has the fault %r, which is allowed and is not reported again", fault)
+        self._reported |= faults
 
     def _is_warm_up(self, observation: Mapping[str, Any]) -> bool:
         """Lerobot's server starts with an observation of zeros, and throws the answer away."""
-        return observation["task"] == "warmup" and not any(observation[key].any() for key in self._robot.cameras)
+        frames = (observation.get(key, 0) for key in self._robot.cameras)
+        return observation["task"] == "warmup" and not any(map(np.any, frames))
 
 
 def _after_renaming(robots: Sequence[Robot], image_features: Sequence[str]) -> Robot:

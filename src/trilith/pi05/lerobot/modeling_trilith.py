@@ -51,6 +51,7 @@ class TrilithPI05Policy(PI05Policy):
             **options,
         )
         self._rows = Rows(policy, list(config.image_features), config.trilith)
+        self._loaded_with = _built_in(config)
         if warms_up:
             self._rows.policy.warm_up()
         self.reset()
@@ -85,6 +86,9 @@ class TrilithPI05Policy(PI05Policy):
         As in lerobot, the earlier chunk is normalised, and counts only if `rtc_config` is enabled.
         `execution_horizon` means nothing to the trained form.
         """
+        for name, value in _built_in(self.config).items():
+            if value != self._loaded_with[name]:
+                raise ArgumentError(f"the config's {name} has changed since the network was built: load it again")
         left_over = prev_chunk_left_over if self._is_chunking else None
         if left_over is not None:
             self.init_rtc_processor()
@@ -117,6 +121,10 @@ class TrilithPI05Policy(PI05Policy):
             )
         return self
 
+    def load_state_dict(self, *_: Any, **__: Any) -> NoReturn:
+        """Refused. The module has no parameters, so a call that is not strict would do nothing."""
+        raise ArgumentError("the weights cannot be replaced: call from_pretrained with the other checkpoint")
+
     def forward(self, *_: Any, **__: Any) -> NoReturn:
         """Refused, as are `get_optim_params` and saving."""
         raise ArgumentError("Trilith's pi0.5 has no gradients, and cannot be trained or saved: leave out the plug-in")
@@ -126,6 +134,13 @@ class TrilithPI05Policy(PI05Policy):
     @property
     def _is_chunking(self) -> bool:
         return bool(self.config.rtc_config and self.config.rtc_config.enabled)
+
+
+def _built_in(config: TrilithPI05Config) -> dict[str, Any]:
+    """The settings that count only at loading. lerobot's own policy reads most of them at each call."""
+    names = ("chunk_size", "num_inference_steps", "rtc_training_max_delay", *FIXED)
+    values = {name: getattr(config, name, None) for name in names}
+    return values | {"image_features": list(config.image_features), "trilith": dataclasses.asdict(config.trilith)}
 
 
 def _check_supported(config: TrilithPI05Config) -> None:
