@@ -151,6 +151,27 @@ def test_a_prefix_in_other_units_is_refused_or_flagged(trained_folder, network):
     assert Policy.load(trained_folder).infer(observation | {DELAY: 1})["faults"] == []
 
 
+@pytest.mark.parametrize("relative", [False, True])
+def test_a_normalised_prefix_as_lerobot_has_it_does_not_send_an_arm_to_zero(tmp_path, network, relative):
+    def degrees(most):
+        return {"q01": [-most] * 5 + [0], "q99": [most] * 6}
+
+    joints = [*"abcde", "gripper"]
+    folder = LerobotPipeline(sizes=(6, 6), relative=relative, action_names=joints).save(tmp_path)
+    statistics = {"state": degrees(90), "action": degrees(10 if relative else 90)}
+    policy = Policy.load(folder, norm_stats=statistics, max_delay=2)
+
+    def infer(state, first):
+        return policy.infer(checkpoints.lerobot_observation(state) | {LEFT_OVER: first[None], DELAY: 1})
+
+    pose = np.array([10.0, -70, 60, 45, -5, 8])
+    infer(pose, pose + np.array([2, -3, 1, 0, 0, -8]))
+    with pytest.raises(ArgumentError, match="'far_prefix' in allow"):
+        infer(pose, network.held[0, :6].numpy())
+    for state in np.zeros(6), *np.random.default_rng(0).uniform([-90] * 5 + [0], 10, (20, 6)):
+        assert infer(state, state + 1)["faults"] == []
+
+
 @pytest.mark.parametrize(("mode", "in_training"), [("QUANTILES", -1), ("MEAN_STD", 0)])
 def test_a_joint_that_rested_in_training_may_tremble_between_chunks(tmp_path, network, mode, in_training):
     actions = {name: [0, *values[1:]] for name, values in checkpoints.statistics(7).items()}

@@ -7,14 +7,19 @@ import numpy as np
 from torch import Tensor
 
 from trilith._errors import ArgumentError
+from trilith.pi05._faults import Faults
 from trilith.pi05._options import is_whole
 from trilith.pi05._robots import Observation, as_array
-from trilith.pi05._statistics import Floats
+from trilith.pi05._statistics import Floats, Scaling
 
 LEFT_OVER, DELAY = "prev_chunk_left_over", "inference_delay"
 NO_GUIDANCE = "guided real-time chunking is not supported"
 
 _GUIDED_KEYS = ("prev_action_chunk", "execution_horizon", "max_guidance_weight", "prefix_attention_schedule")
+_NEAR, _APART = 0.1, 0.25
+"""From a joint to its next target, in the network's units."""
+_LEAST_JOINTS = 4
+"""Fewer may be near by chance."""
 
 
 def held_in(observation: Observation, action_size: int, max_delay: int) -> Floats | None:
@@ -52,6 +57,24 @@ def check_trained(request: str, max_delay: int) -> None:
         raise ArgumentError(
             f"{request}, but max_delay is 0: the weights were not trained with a prefix of actions, "
             f"and {NO_GUIDANCE}. If they were, give max_delay"
+        )
+
+
+def check_not_normalised(first: Floats, state: Floats, scaling: Scaling, faults: Faults) -> None:
+    """In lerobot the prefix is normalised, and as degrees that lies well inside the training range.
+
+    It shows if the first action is where the arm is only once it is restored. A gripper may be off its target.
+    """
+    if len(state) < len(first):
+        return
+    joints, units = state[: len(first)], scaling.factor[: len(first)]
+    is_near = np.abs(scaling.restored(first) - joints) <= _NEAR * units
+    is_apart = np.abs(first - joints) > _APART * units
+    if is_near.sum() >= max(len(first) - 1, _LEAST_JOINTS) and (is_near & is_apart).sum() > 1:
+        faults.report(
+            "far_prefix",
+            f"{LEFT_OVER} starts far from the state, but at the state if it is taken as normalised. "
+            "It must be in the robot's units, as infer returns it",
         )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from trilith._errors import ArgumentError
 from trilith.pi05 import _aloha
 from trilith.pi05._calibration import short_digest
-from trilith.pi05._chunking import LEFT_OVER
+from trilith.pi05._chunking import LEFT_OVER, check_not_normalised
 from trilith.pi05._faults import Faults
 from trilith.pi05._images import Framing
 from trilith.pi05._prompt import Wording
@@ -72,9 +72,11 @@ class Translator(NamedTuple):
         if (columns_given := actions.shape[1]) < (size := self.action_scaling.unpadded_size):
             raise ArgumentError(f"{LEFT_OVER} needs all {size} columns of training, but action_size is {columns_given}")
         actions = _aloha.actions_for_network(actions) if self.converts_aloha else actions.copy()
-        if state is not None:
+        if state is not None and self.relative_actions:
             columns = list(self.relative_actions)
             actions[:, columns] -= state[columns]
+        elif state is not None:
+            check_not_normalised(actions[0], state, self.action_scaling, faults)
         if self.action_range:
             for row, action in enumerate(actions):
                 name = f"row {row} of {LEFT_OVER}{', less the state,' if self.relative_actions else ''}"
