@@ -9,13 +9,14 @@ from torch import Tensor
 from trilith._errors import ArgumentError
 from trilith.pi05 import _aloha
 from trilith.pi05._calibration import short_digest
+from trilith.pi05._chunking import LEFT_OVER, check_not_normalised
 from trilith.pi05._faults import Faults
 from trilith.pi05._images import Framing
 from trilith.pi05._prompt import Wording
 from trilith.pi05._robots import Observation, Robot, prompt_in, sender_of
-from trilith.pi05._state_range import StateRange
 from trilith.pi05._statistics import Floats, Scaling
 from trilith.pi05._tokenizer import Tokenizer
+from trilith.pi05._training_range import TrainingRange
 
 
 class Request(NamedTuple):
@@ -38,8 +39,9 @@ class Translator(NamedTuple):
     default_prompt: str | None
     tokenizer: Tokenizer
     state_scaling: Scaling
-    state_range: StateRange | None
+    state_range: TrainingRange | None
     action_scaling: Scaling
+    action_range: TrainingRange | None
     relative_actions: tuple[int, ...]
     """The columns to which the state is added."""
     converts_aloha: bool
@@ -64,6 +66,22 @@ class Translator(NamedTuple):
             columns = list(self.relative_actions)
             actions[:, columns] += request.state[columns]
         return (_aloha.actions_for_robot(actions) if self.converts_aloha else actions).astype(np.float32)
+
+    def normalised(self, actions: Floats, state: Floats | None, faults: Faults) -> Floats:
+        """The inverse of `actions_for`. An earlier chunk's actions become relative to the state, if that is given."""
+        if (columns_given := actions.shape[1]) < (size := self.action_scaling.unpadded_size):
+            raise ArgumentError(f"{LEFT_OVER} needs all {size} columns of training, but action_size is {columns_given}")
+        actions = _aloha.actions_for_network(actions) if self.converts_aloha else actions.copy()
+        if state is not None and self.relative_actions:
+            columns = list(self.relative_actions)
+            actions[:, columns] -= state[columns]
+        elif state is not None:
+            check_not_normalised(actions[0], state, self.action_scaling, faults)
+        if self.action_range:
+            for row, action in enumerate(actions):
+                name = f"row {row} of {LEFT_OVER}{', less the state,' if self.relative_actions else ''}"
+                self.action_range.check(action, faults, "far_prefix", name)
+        return self.action_scaling.normalised(self.action_scaling.steadied(actions))
 
     def view_counts(self) -> set[int]:
         """How many images an observation may give."""

@@ -19,7 +19,7 @@ from trilith.pi05._statistics import LEROBOT_MODES, Scaling, Statistics
 from trilith.pi05._tokenizer import read_tokenizer
 from trilith.pi05._translator import Translator
 
-_FIXED = {
+FIXED = {
     "type": "pi05",
     "n_obs_steps": 1,
     "max_action_dim": ACTION_WIDTH,
@@ -32,35 +32,51 @@ _FIXED = {
 _FOR_TRAINING = ("optimizer_", "scheduler_", "time_sampling_")
 _HARMLESS = (
     *("paligemma_variant", "action_expert_variant"),  # the weights' shapes say the same
-    *("tokenizer_max_length", "action_feature_names"),  # the processors' copies count
+    *("tokenizer_max_length", "text_tokenizer_name", "action_feature_names"),  # the processors' copies count
     *("memory_frames", "memory_stride", "memory_temporal_attention_every"),  # memory is off
-    *("rtc_config", "rtc_training_max_delay"),  # they act only on an earlier chunk, and a call that has one is refused
+    "rtc_config",  # it acts only on an earlier chunk, and a call that has one chooses the form itself
     "use_peft",  # it stays true after a merge
     *("n_action_steps", "empty_cameras", "device", "use_amp", "compile_model", "compile_mode"),
     *("gradient_checkpointing", "freeze_vision_encoder", "train_expert_only"),
     *("push_to_hub", "repo_id", "private", "tags", "license", "pretrained_path", "pretrained_revision"),
 )
+_PLUG_IN_S = ("tokenizer", "base_model", "cameras", "pad_state", "image_padding", "round_frequencies")
+"""Those of its options that change the actions by more than rounding."""
 _MAX_STATE_SIZE = 1024
+_MAX_DELAY = "rtc_training_max_delay"
 
 
 def describe(
     folder: Path, config: Settings, options: Options, questions: Questions, stored_type: StoredType
 ) -> Description:
     """As the lerobot that trained it runs it, where a model in BF16 also has RoPE's frequencies in BF16."""
-    for name, value in _FIXED.items():
+    for name, value in FIXED.items():
         config.among(name, value)
     for name in ("openpi_config", "lora_merged"):
         if getattr(options, name):
             raise ArgumentError(f"{name} is given, but {folder} is a lerobot checkpoint, which has its own settings")
     if options.convert_aloha:
         raise ArgumentError("convert_aloha is true, but lerobot trains on a robot's own angles")
+    plug_in = config.section("trilith")
+    for name in filter(plug_in.__contains__, _PLUG_IN_S):
+        questions.ask(name, f"{plug_in.where} gives the plug-in {plug_in.left[name]!r}, and only the plug-in reads it")
     return Description(
         chunk=chosen(options.chunk, config.count("chunk_size", MAX_CHUNK, default=50)),
         steps=chosen(options.steps, config.count("num_inference_steps", MAX_STEPS, default=STEPS)),
         round_frequencies=chosen(options.round_frequencies, config.among("dtype", "float32", "bfloat16") == "bfloat16"),
+        max_delay=_max_delay(config, options),
         translator=_translator(folder, config, options, questions, stored_type),
         reset_pose=options.reset_pose,
     )
+
+
+def _max_delay(config: Settings, options: Options) -> int:
+    """Where the files record it, a longer prefix is one that the weights have never seen."""
+    is_recorded = _MAX_DELAY in config
+    trained = config.count(_MAX_DELAY, MAX_CHUNK, default=0, least=0)
+    if is_recorded and (options.max_delay or 0) > trained:
+        raise ArgumentError(f"max_delay is {options.max_delay}, but {config.where} has {_MAX_DELAY} {trained}")
+    return trained
 
 
 def _translator(
@@ -104,8 +120,9 @@ def _translator(
         wording=Wording(has_state, padded_size if padding.pads_state else 0, processors.max_tokens),
         default_prompt=options.default_prompt,
         state_scaling=state,
-        state_range=description.state_range(statistics[0]),
+        state_range=description.training_range(statistics[0]),
         action_scaling=actions,
+        action_range=description.training_range(statistics[1]),
         relative_actions=description.relative_columns(relative, options, robots),
         converts_aloha=False,
         tokenizer=read_tokenizer(tokenizer),
