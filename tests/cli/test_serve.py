@@ -59,7 +59,7 @@ def port(tmp_path_factory):
         "--max-message-mib",
         "1",
     ]
-    process, port = start_server(folder, "--api-key", KEY, *options)
+    process, port = start_server(folder, "--api-key", KEY, "--max-delay", "2", *options)
     yield port
     process.terminate()
     assert "Traceback" not in process.communicate()[1]
@@ -89,12 +89,21 @@ def assert_answers(client, seed=0):
 
 def test_metadata_then_actions_and_times(connect):
     client = connect()
-    assert client.get_server_metadata() == {"model": "pi05", "chunk": CHUNK, "dtype": "bf16"}
+    assert client.get_server_metadata() == {"model": "pi05", "chunk": CHUNK, "dtype": "bf16", "max_delay": 2}
     first, second = assert_answers(client), assert_answers(client, 1)
     assert set(first["server_timing"]) == {"infer_ms"}
     assert second["server_timing"]["prev_total_ms"] >= first["server_timing"]["infer_ms"]
     assert first["server_timing"]["infer_ms"] > first["policy_timing"]["infer_ms"] > 0
     assert client.infer(libero_observation() | {"prompt": None})["actions"].shape == (CHUNK, 7)
+
+
+def test_a_reply_begins_with_the_actions_that_are_held(connect):
+    client, observation = connect(), libero_observation()
+    earlier = client.infer(observation)["actions"]
+    nudged = earlier[1:] + np.float32(1e-3)
+    actions = client.infer(observation | {"prev_chunk_left_over": nudged, "inference_delay": 2})["actions"]
+    np.testing.assert_array_equal(actions[:2], nudged[:2])
+    np.testing.assert_allclose(actions[2:], earlier[2:], atol=1e-4)
 
 
 TIMES = {
