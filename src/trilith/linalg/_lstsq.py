@@ -129,7 +129,7 @@ def _chosen(a: Tensor, b: Tensor, rank: Tensor, units: Tensor, **factors: Tensor
     x = right.shortest(fitted := left.fitted(b))
     own, safe, scaled = x * units, spare.shortest(fitted), _scaled(a, units)
     gap = largest_entries(product(scaled, own - safe), (-2,))
-    cut = _by_large_columns(scaled, b, b_unit, *map(distinct_members, (rank, units, right.pivots)))
+    cut = _by_large_columns(scaled, b, b_unit, *map(distinct_members, (spare.scales, units, right.pivots)))
     cut_misfit, misfit = (largest_entries(product(scaled, each).sub_(b), (-2,)) for each in (cut, safe))
     terms = product(scaled.abs_(), torch.cat([own, safe], -1).abs_().mul_(eps))
     roundings, safe_roundings = terms.amax(-2, keepdim=True).tensor_split(2, -1)
@@ -146,13 +146,13 @@ def _chosen(a: Tensor, b: Tensor, rank: Tensor, units: Tensor, **factors: Tensor
     return torch.where(is_cut, cut.div_(units).mul_(b_unit), x, out=x), is_spare[..., 0, :], is_cut[..., 0, :]
 
 
-def _by_large_columns(scaled: Tensor, b: Tensor, b_unit: Tensor, rank: Tensor, units: Tensor, pivots: Tensor) -> Tensor:
+def _by_large_columns(scaled: Tensor, b: Tensor, b_unit: Tensor, kept: Tensor, units: Tensor, pivots: Tensor) -> Tensor:
     """A fit by independent columns, in falling order of their units, that stops before an unknown would overflow.
 
-    It leaves out only columns that `gelsd` would not see.
+    It leaves out only columns that `gelsd` would not see. `kept` is a column, with as many leading ones as the rank.
     """
-    is_leading = torch.arange(units.shape[-2], device=b.device)[:, None] < rank
-    sizes = units * LASWP(is_leading.to(b.dtype), pivots, True)
+    is_leading = torch.nn.functional.pad(kept, (0, 0, 0, units.shape[-2] - kept.shape[-2]))
+    sizes = units * LASWP(is_leading, pivots, True)
     sizes, order = (each[..., : pivots.shape[-2], :] for each in sizes.sort(dim=-2, descending=True, stable=True))
     columns = plain_qr(scaled.take_along_dim(order.mT, -1), sizes.mT > 0)
     sizes = sizes.masked_fill(sizes > torch.finfo(b.dtype).eps * sizes[..., :1, :], torch.inf)
