@@ -1,7 +1,6 @@
 """Real-time chunking: the actions that a robot carries out while it waits, with which the next chunk must begin."""
 
 import reprlib
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -31,7 +30,7 @@ def held_in(observation: Observation, action_size: int, max_delay: int) -> Float
         )
     if observation.get("action_prefix") is not None:
         raise ArgumentError(f"the observation has action_prefix, which only sample takes: give {LEFT_OVER} and {DELAY}")
-    left_over, delay = observation.get(LEFT_OVER), _delay_of(observation.get(DELAY))
+    left_over, delay = observation.get(LEFT_OVER), delay_in(observation)
     if left_over is None and not delay:
         return None
     check_trained(f"the observation has {DELAY if left_over is None else LEFT_OVER}", max_delay)
@@ -78,8 +77,9 @@ def check_not_normalised(first: Floats, state: Floats, scaling: Scaling, faults:
         )
 
 
-def _delay_of(value: Any) -> int | None:
-    if value is None:
+def delay_in(observation: Observation) -> int | None:
+    """How many actions it asks to hold, if it says."""
+    if (value := observation.get(DELAY)) is None:
         return None
     number = value.item() if isinstance(value, np.ndarray | Tensor) and value.shape in ((), (1,)) else value
     if not is_whole(number, 0):

@@ -13,7 +13,7 @@ from trilith._cli.console import CommandError
 from trilith._cli.observations import Arrays
 from trilith._cli.policy import Load
 from trilith._errors import TrilithError
-from trilith.pi05._chunking import DELAY
+from trilith.pi05._chunking import delay_in
 from trilith.pi05._faults import FAULTS, Faults
 from trilith.pi05._statistics import Floats
 from trilith.pi05._translator import Request, Translator
@@ -36,7 +36,7 @@ class Trial(NamedTuple):
     @property
     def delay(self) -> int:
         """How many of the actions were given."""
-        return int(np.sum(self.observation.get(DELAY, 0)))
+        return delay_in(self.observation) or 0
 
 
 class Trials(NamedTuple):
