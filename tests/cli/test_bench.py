@@ -32,6 +32,12 @@ def test_the_table_the_json_and_the_plot_agree(command):
         assert f"geometric mean {series['mean_speedup']:.1f}x" in Path("out.svg").read_text()
 
 
+def test_several_suites_run_once_each_and_share_a_plot(command):
+    run = command("bench lu-factor cholesky lu-factor --shape 2x4 --dtype float32 --json - --plot out.svg")
+    assert [series["suite"] for series in json.loads(run.output)["series"]] == ["lu-factor", "cholesky"]
+    assert all(f"{name}, float32" in Path("out.svg").read_text() for name in ("lu-factor", "cholesky"))
+
+
 def test_json_alone_on_standard_output_and_a_shape_that_does_not_fit(command):
     run = command("bench cholesky --shape 1x9999999 --shape 2x4 --dtype float64 --json -")
     assert run.remarks[-1] == "trilith: cholesky 1x9999999 float64 does not fit in memory, and is left out"
@@ -43,6 +49,7 @@ def test_json_alone_on_standard_output_and_a_shape_that_does_not_fit(command):
     ("arguments", "cause"),
     [
         ("fft", "no suite 'fft'; choose among cholesky"),
+        ("cholesky fft", "no suite 'fft'"),
         ("cholesky --shape 512", "needs batch x n, such as 4096x32"),
         ("--shape 0x4", "needs batch x n"),
         ("--dtype int8", "has float32, float64, bfloat16"),
@@ -178,11 +185,19 @@ def test_graphs_give_their_rivals_results(command, quick_device):
 
 
 def test_the_policy_and_its_rival_give_the_same_actions(command):
-    report = json.loads(command("bench pi05 --device cpu --json -").output)
+    report = json.loads(command("bench pi05-network pi05-infer --device cpu --json -").output)
     errors = [list(series["cases"][0]["errors"].values()) for series in report["series"]]
     (bf16, compiled), (fp16, _), (fp8, _), (inferred, sampled) = errors
     assert 0 < fp16 < bf16 < 1.5 * compiled < fp8 < 0.1
     assert max(inferred, sampled) < 0.1
+
+
+@pytest.mark.parametrize("stack", ["vision", "prefix", "expert"])
+def test_each_stage_of_the_policy_gives_its_rival_s_result(command, monkeypatch, stack):
+    monkeypatch.setattr(timing, "_MAX_ROUNDS", 3)
+    report = json.loads(command(f"bench pi05-{stack} --device cpu --json -").output)
+    (bf16, compiled), (fp8, _) = (series["cases"][0]["errors"].values() for series in report["series"])
+    assert 0 < bf16 < 1.5 * compiled < fp8 < 0.2
 
 
 def errors_in(report):

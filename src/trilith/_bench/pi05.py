@@ -1,4 +1,4 @@
-"""The pi0.5 policy on random weights, beside lean PyTorch under `torch.compile`; and what `infer` adds to that."""
+"""The pi0.5 policy on random weights, whole and by stage, beside lean PyTorch under `torch.compile`; and `infer`."""
 
 import io
 import tempfile
@@ -43,23 +43,42 @@ def _weights_on(device: torch.device) -> dict[str, Tensor]:
     return random_state_dict(FULL if device.type == "cuda" else TINY, device=device, dtype=torch.bfloat16)
 
 
-def _network(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
+def _new_inputs(shape: Shape, device: torch.device) -> _Inputs:
     views, tokens, chunk = shape
+    images = torch.rand(views, 3, IMAGE_SIZE, IMAGE_SIZE, device=device) * 2 - 1
+    ids = torch.randint(TINY.vocabulary, (tokens,), device=device)
+    return images, ids, torch.randn(chunk, ACTION_WIDTH, device=device)
 
-    def new_inputs() -> _Inputs:
-        images = torch.rand(views, 3, IMAGE_SIZE, IMAGE_SIZE, device=device) * 2 - 1
-        ids = torch.randint(TINY.vocabulary, (tokens,), device=device)
-        return images, ids, torch.randn(chunk, ACTION_WIDTH, device=device)
 
-    weights, inputs = _weights_on(device), [new_inputs() for _ in range(_CALLS_A_ROUND)]
-    policy = Policy.from_state_dict(weights, chunk=chunk, dtype=_TYPE_NAMES[dtype], device=device)
-    policy.calibrate(new_inputs() for _ in range(_SAMPLES))
-    policy.sample(*inputs[0])  # which checks the shape
-    exact = _in_float32(weights, inputs[0])
+def _calibrated(weights: Mapping[str, Tensor], shape: Shape, dtype: torch.dtype, device: torch.device) -> Policy:
+    policy = Policy.from_state_dict(weights, chunk=shape[2], dtype=_TYPE_NAMES[dtype], device=device)
+    policy.calibrate(_new_inputs(shape, device) for _ in range(_SAMPLES))
+    policy.sample(*_new_inputs(shape, device))  # which checks the shape
+    return policy
+
+
+def _network(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
+    weights, inputs = _weights_on(device), [_new_inputs(shape, device) for _ in range(_CALLS_A_ROUND)]
+    policy = _calibrated(weights, shape, dtype, device)
+    exact = _in_float32(weights, device)(*inputs[0]).double()
     return Workload(
         inputs=inputs,
-        calls={OURS: partial(_unchecked, policy), _COMPILED: _compiled(weights, new_inputs())},
+        calls={OURS: partial(_unchecked, policy), _COMPILED: _replayed(weights, _new_inputs(shape, device))},
         error=lambda _, actions: relative_error(actions, exact),
+    )
+
+
+def _stage(stack: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
+    weights, inputs = _weights_on(device), _new_inputs(shape, device)
+    network = _calibrated(weights, shape, dtype, device)._sampler.network
+    exact = _in_float32(weights, device).stage(stack, *inputs)().double()
+    ours = network.stage(stack, inputs[0].movedim(1, -1), *inputs[1:])
+    compiled = _compiled(weights, device).stage(stack, *inputs)
+    return Workload(
+        inputs=[None] * _CALLS_A_ROUND,  # a stack's weights are many times L2's size
+        calls={OURS: lambda _: ours(), _COMPILED: lambda _: compiled()},
+        error=lambda _, result: relative_error(result, exact),
+        in_graph=True,
     )
 
 
@@ -69,18 +88,21 @@ def _unchecked(policy: Policy, inputs: _Inputs) -> Tensor:
     return policy._sampler.network.sample(images.movedim(1, -1), tokens, noise)
 
 
-def _in_float32(weights: Mapping[str, Tensor], inputs: _Inputs) -> Tensor:
-    storage = Storage(inputs[0].device, torch.float32, has_fp8=False)
-    return Baseline(read_weights(weights), STEPS, storage)(*inputs).double()
+def _in_float32(weights: Mapping[str, Tensor], device: torch.device) -> Baseline:
+    return Baseline(read_weights(weights), STEPS, Storage(device, torch.float32, has_fp8=False))
 
 
-def _compiled(weights: Mapping[str, Tensor], buffers: _Inputs) -> Callable[[_Inputs], Tensor]:
-    """In BF16, and as one CUDA graph. On a CPU it is neither compiled nor captured."""
-    storage = Storage(buffers[0].device, torch.bfloat16, has_fp8=False)
-    if storage.device.type != "cuda":
-        plain = Baseline(read_weights(weights), STEPS, storage)
-        return lambda inputs: plain(*inputs)
-    baseline = Baseline(read_weights(weights), STEPS, storage, partial(torch.compile, fullgraph=True, dynamic=False))
+def _compiled(weights: Mapping[str, Tensor], device: torch.device) -> Baseline:
+    """In BF16. On a CPU it is not compiled."""
+    wrap = partial(torch.compile, fullgraph=True, dynamic=False, disable=device.type != "cuda")
+    return Baseline(read_weights(weights), STEPS, Storage(device, torch.bfloat16, has_fp8=False), wrap)
+
+
+def _replayed(weights: Mapping[str, Tensor], buffers: _Inputs) -> Callable[[_Inputs], Tensor]:
+    """The compiled baseline, which on a GPU is one CUDA graph."""
+    baseline = _compiled(weights, buffers[0].device)
+    if not buffers[0].is_cuda:
+        return lambda inputs: baseline(*inputs)
     baseline(*buffers)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         actions = baseline(*buffers)
@@ -111,7 +133,7 @@ def _infer(shape: Shape, dtype: torch.dtype, device: torch.device) -> Workload:
     noise = torch.randn(policy.chunk, ACTION_WIDTH)
     images = request.images if request.images.is_floating_point() else request.images / 127.5 - 1
     inputs = images.movedim(-1, 1).to(device), request.tokens.to(device), noise.to(device)
-    exact = _in_float32(weights, inputs)[:, : _LIBERO.action_size].cpu()
+    exact = _in_float32(weights, device)(*inputs).double()[:, : _LIBERO.action_size].cpu()
     return Workload(
         inputs=[inputs] * _CYCLES_A_ROUND,
         calls={
@@ -159,6 +181,15 @@ _SUITE = Suite(
 
 PI05_SUITES = (
     _SUITE,
+    *(
+        _SUITE._replace(
+            name=f"pi05-{stack}",
+            dtypes=(torch.bfloat16, FP8),
+            error_name=f"relative error of the {result}",
+            workload=partial(_stage, stack),
+        )
+        for stack, result in {"vision": "image tokens", "prefix": "last layer's values", "expert": "actions"}.items()
+    ),
     _SUITE._replace(
         name="pi05-infer",
         dimensions=("height", "width"),

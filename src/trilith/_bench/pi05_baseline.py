@@ -79,17 +79,31 @@ class Baseline:
 
     def __call__(self, images: Tensor, tokens: Tensor, noise: Tensor) -> Tensor:
         """As `Policy.sample`."""
+        return self._actions(self._caches(self._image_tokens(images), tokens), noise)
+
+    def stage(self, stack: str, images: Tensor, tokens: Tensor, noise: Tensor) -> Callable[[], Tensor]:
+        """As `Network.stage`."""
+        image_tokens = self._image_tokens(images)
+        caches = self._caches(image_tokens, tokens)
+        return {
+            "vision": lambda: self._image_tokens(images),
+            "prefix": lambda: self._caches(image_tokens, tokens)[-1][1],
+            "expert": lambda: self._actions(caches, noise),
+        }[stack]
+
+    def _caches(self, image_tokens: Tensor, tokens: Tensor) -> list[list[Tensor]]:
         _, prefix_layer, _ = self._layers
-        x = torch.cat([self._image_tokens(images), self._embedding[tokens] * self._embedding.shape[1] ** 0.5])
-        turns, action_turns = self._turns[:, : len(x)], self._turns[:, len(x) : len(x) + len(noise)]
-        caches = []
+        x = torch.cat([image_tokens, self._embedding[tokens] * self._embedding.shape[1] ** 0.5])
+        turns, caches = self._turns[:, : len(x)], []
         for layer in self._prefix[:-1]:
             x, *cache = prefix_layer(x, layer, turns)
             caches.append(cache)
-        caches.append([each.contiguous() for each in _qkv(_rms(x), self._prefix[-1].qkv, turns)[1:]])
-        actions = noise
+        return [*caches, [each.contiguous() for each in _qkv(_rms(x), self._prefix[-1].qkv, turns)[1:]]]
+
+    def _actions(self, caches: list[list[Tensor]], noise: Tensor) -> Tensor:
+        actions, turns = noise, self._turns.narrow(1, len(caches[0][0]), len(noise))
         for styles in self._styles:
-            actions = actions.add(self._velocity(actions, styles, action_turns, caches), alpha=-1 / len(self._styles))
+            actions = actions.add(self._velocity(actions, styles, turns, caches), alpha=-1 / len(self._styles))
         return actions
 
     def _image_tokens(self, images: Tensor) -> Tensor:

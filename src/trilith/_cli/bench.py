@@ -22,7 +22,7 @@ _WIDER_THAN_ANY_TABLE = 1000  # to fit a narrow window, Rich would break numbers
 
 
 def bench(
-    suite: Annotated[str | None, typer.Argument(metavar="SUITE", help="A family or a suite. [default: all]")] = None,
+    suites: Annotated[list[str] | None, typer.Argument(metavar="SUITE", help="One or more. [default: all]")] = None,
     shape: Annotated[list[str] | None, typer.Option(help="A shape such as 16x512; may be repeated.")] = None,
     dtype: Annotated[list[str] | None, typer.Option(help="A type such as float32; may be repeated.")] = None,
     json: Annotated[Path | None, typer.Option(help="Write the results to this file; - prints them instead.")] = None,
@@ -32,7 +32,7 @@ def bench(
     """Time Trilith beside its baselines, and check the results."""
     _check_outputs(json, plot)
     target = choose_device(device)
-    planned = _planned(_suites_named(suite), shape or [], dtype or [], target)
+    planned = _planned(_suites_named(suites or []), shape or [], dtype or [], target)
     remark_if_no_gpu(device)
     if target.type == "cuda":
         torch.cuda.set_device(target)  # CUDA graphs and cuBLAS use the current one
@@ -55,14 +55,18 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
             raise CommandError(f"--json and --plot are both {plot}, but each needs a file of its own")
 
 
-def _suites_named(name: str | None) -> list[Suite]:
+def _suites_named(names: list[str]) -> list[Suite]:
+    """Each once, in the order of the names."""
     from trilith._bench.catalogue import SUITES
 
-    family = [suite for suite in SUITES if name in (None, suite.name.partition("-")[0])]
-    suites = [suite for suite in SUITES if suite.name == name] or family
-    if not suites:
-        raise CommandError(f"there is no suite {name!r}; choose among {', '.join(suite.name for suite in SUITES)}")
-    return suites
+    chosen: dict[str, Suite] = {}
+    for name in names:
+        family = {suite.name: suite for suite in SUITES if suite.name.partition("-")[0] == name}
+        found = {suite.name: suite for suite in SUITES if suite.name == name} or family
+        if not found:
+            raise CommandError(f"there is no suite {name!r}; choose among {', '.join(suite.name for suite in SUITES)}")
+        chosen |= found
+    return list(chosen.values() or SUITES)
 
 
 def _planned(

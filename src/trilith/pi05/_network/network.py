@@ -66,19 +66,29 @@ class _Stacks(NamedTuple):
     expert: ExpertStack
 
     def run(self, frame: Frame, actions: Tensor) -> _Stages:
-        x = frame.images.new_empty(frame.rows, self.prefix.width)
-        cache = x.new_empty(len(self.prefix.products), 2, frame.chunk + frame.rows, self.prefix.head_size)
-        prefix_caches = [Cache(keys[frame.chunk :], values[frame.chunk :], frame.length) for keys, values in cache]
-        with_actions = frame.length + frame.chunk
-        expert_caches = [Cache(keys, values, with_actions, frame.chunk) for keys, values in cache]
+        image_tokens = self.image_tokens(frame)
+        cache = self.cache(frame, image_tokens)
+        return _Stages(image_tokens, cache, self.denoise(frame, cache, actions), actions)
 
-        self.vision(frame.images, x[: frame.image_rows])
-        image_tokens = x[: frame.image_rows].clone()
+    def image_tokens(self, frame: Frame) -> Tensor:
+        tokens = frame.images.new_empty(frame.image_rows, self.prefix.width)
+        self.vision(frame.images, tokens)
+        return tokens
+
+    def cache(self, frame: Frame, image_tokens: Tensor) -> Tensor:
+        x = image_tokens.new_empty(frame.rows, self.prefix.width)
+        cache = x.new_empty(len(self.prefix.products), 2, frame.chunk + frame.rows, self.prefix.head_size)
+        x[: frame.image_rows] = image_tokens
         tokens, table = frame.padded_prefix()
         self.prefix.embed(tokens, x[frame.image_rows :])
-        self.prefix(x, table, prefix_caches)
+        self.prefix(x, table, [Cache(keys, values, frame.length) for keys, values in cache[:, :, frame.chunk :]])
+        return cache
+
+    def denoise(self, frame: Frame, cache: Tensor, actions: Tensor) -> list[Tensor]:
+        with_actions = frame.length + frame.chunk
         table = frame.action_table()  # PyTorch's kernels never use PDL, so the expert finds the caches finished
-        return _Stages(image_tokens, cache, self.expert(actions, table, expert_caches, frame.is_held), actions)
+        caches = [Cache(keys, values, with_actions, frame.chunk) for keys, values in cache]
+        return self.expert(actions, table, caches, frame.is_held)
 
 
 def _run(stacks: _Stacks, scales: Scales, is_widened: bool, frame: Frame) -> _Stages:
@@ -139,6 +149,27 @@ class Network:
 
         return self._infer(images, tokens, noise, held, read, is_widened=False)
 
+    def stage(self, stack: str, images: Tensor, tokens: Tensor, noise: Tensor) -> Callable[[], Tensor]:
+        """A call that runs one stack alone, on what those before it made of these inputs, so that it can be timed.
+
+        "vision" gives the image tokens, "prefix" the last layer's values, and "expert" the actions.
+        """
+        stacks, frame = self._stacks, self._filled_frame((images, tokens, noise))
+        made = _run(stacks, self._scales, False, frame)
+        length = frame.image_rows + len(tokens)
+
+        def run() -> Tensor:
+            actions = frame.noise.clone()
+            with self._scales.ledger.watching(actions):
+                if stack == "vision":
+                    return stacks.image_tokens(frame)
+                if stack == "prefix":
+                    return stacks.cache(frame, made.image_tokens)[-1, 1].narrow(0, frame.chunk, length)
+                stacks.denoise(frame, made.cache, actions)
+                return actions
+
+        return run
+
     def prepare(self, views: int, tokens: int, *, is_widened: bool = False, holds_actions: bool = False) -> Kind:
         """Compile and capture now what `sample` would at its first call of this size."""
         self._scales.require()
@@ -190,7 +221,10 @@ class Network:
         table = rotation_table(positions, self._stacks.prefix.head_size, self._round_frequencies)
         return Frame(views, capacity, self._chunk, table, self._storage, holds_actions)
 
-    def _run_once(self, inputs: Inputs, is_widened: bool = False) -> _Stages:
+    def _filled_frame(self, inputs: Inputs) -> Frame:
         frame = self._frame(len(inputs[0]), round_up(len(inputs[1]), BUCKET), holds_actions=len(inputs) > 3)
         frame.fill(*inputs)
-        return _run(self._stacks, self._scales, is_widened, frame)
+        return frame
+
+    def _run_once(self, inputs: Inputs, is_widened: bool = False) -> _Stages:
+        return _run(self._stacks, self._scales, is_widened, self._filled_frame(inputs))
