@@ -2,33 +2,18 @@
 
 import ctypes
 import functools
-import subprocess
-import tempfile
-from pathlib import Path
 
 import torch
 
 import trilith
+from support.emulator.compiler import load
 from support.emulator.interpreter import interpret
-from trilith._jit.disk_cache import cached
 from trilith._jit.kernel import TENSOR_MAP_WORDS
 from trilith._jit.launcher import Launcher
 from trilith._jit.program import Mark, Memset
 from trilith._jit.triton_kernel import TritonLaunch
 
-HERE = Path(__file__).parent
 NAN_BYTE = 0xFF
-COMMAND = [
-    *("g++", "-std=c++20", "-O2", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique"),
-    *("-U_FORTIFY_SOURCE", "-fcf-protection=none"),  # both forbid a jump to another stack
-    *("-fvisibility=hidden", "-shared", "-fPIC", "-include", str(HERE / "hopper.h"), "-xc++", "-"),
-]
-EXPORT = """
-extern "C" [[gnu::visibility("default")]] const char* launch(
-    const host::Shape& shape, unsigned seed, const int64_t* fields, int field_count) {{
-  return launch_on_host({entry}, shape, seed, fields, field_count);
-}}
-"""
 
 
 class Emulator(Launcher):
@@ -69,7 +54,7 @@ class Emulator(Launcher):
 
     def emulate(self, launch, fields):
         assert launch.shared_bytes <= self.describe(0).shared_memory
-        run = load(self.source_of(launch.kernel) + EXPORT.format(entry=launch.kernel.entry))
+        run = load(self.source_of(launch.kernel), launch.kernel.entry)
         struct = (ctypes.c_int64 * len(fields))(*fields)
         shape = launch.blocks, launch.threads, launch.shared_bytes, launch.cluster, launch.is_cooperative
         if failure := run((ctypes.c_uint * len(shape))(*shape), self.seed, struct, len(fields)):
@@ -88,19 +73,3 @@ class Emulator(Launcher):
 def encode_tensor_map(tiles, base):
     fields = base + tiles.data.offset, tiles.data.dtype.itemsize, *tiles.shape, *tiles.strides, *tiles.tile
     return bytes((ctypes.c_int64 * TENSOR_MAP_WORDS)(*fields))
-
-
-@functools.cache
-def load(source):
-    headers = [header.read_text() for header in sorted(HERE.glob("*.h"))]
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "kernel.so")
-
-        def build():
-            subprocess.run([*COMMAND, "-o", library], input=source, text=True, check=True)
-            return library.read_bytes()
-
-        library.write_bytes(cached(repr((COMMAND, headers, source)), build))
-        run = ctypes.PyDLL(library).launch  # it keeps the interpreter's lock: the scheduler's state is global
-    run.restype = ctypes.c_char_p
-    return run
