@@ -335,6 +335,27 @@ def check_bad_arguments_raise_on_every_rank():
     torch.testing.assert_close(local(trilith.logdet_spd(a)), whole.cpu().logdet())
 
 
+def check_a_plain_tensor_that_differs_among_ranks_is_refused():
+    n, is_last = 4 * RANKS, RANK == RANKS - 1
+    whole = damped_gram(n=n).to(DEVICE)
+    a, b = spread(whole, 0), normal(n, 2).to(DEVICE)
+    one_hot = torch.eye(n, dtype=b.dtype, device=DEVICE)[int(is_last)]
+    changes = [b.flip(0), b.flip(1), 2 * b, b + 1e-9 * one_hot[:, None], b.masked_fill(b == b[0, 0], math.nan)]
+    for call in [
+        *(partial(trilith.solve_spd, a, changed if is_last else b) for changed in changes),
+        partial(trilith.cholesky_solve, 1e308 * one_hot[:, None], a),
+        partial(trilith.gaussian_log_prob, one_hot, a),
+        partial(trilith.gaussian_log_prob, one_hot, a, mean=b[:, 0]),
+        partial(trilith.gaussian_log_prob, b[:, 0], a, mean=one_hot),
+    ]:
+        with pytest.raises(trilith.ArgumentError, match=f"other values on rank {RANKS - 1}"):
+            call()
+    rounded = b.nextafter(2 * b).mT.contiguous().mT if is_last else b
+    torch.testing.assert_close(local(trilith.solve_spd(a, rounded)), torch.linalg.solve(whole, b).cpu())
+    assert local(trilith.solve_spd(a, b.masked_fill(b == b[0, 0], math.inf))).isfinite().all(0).tolist() == [0, 1]
+    assert not local(trilith.solve_spd(a, 0 * b)).any()
+
+
 def check_a_panel_travels_while_the_last_is_applied():
     events, start, update = [], grid.Grid.start_broadcast, cholesky.update
 

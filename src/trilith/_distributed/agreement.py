@@ -13,6 +13,7 @@ from trilith._errors import ArgumentError, TrilithError
 
 _MAX_BYTES = 1024
 _FAULT = "!"
+_ROUNDINGS = 64  # in eps; ranks that each compute a tensor may round it differently
 
 
 def agree(grid: Grid, matrix: DTensor, function: str, arguments: Mapping[str, Any]) -> None:
@@ -34,6 +35,33 @@ def agree(grid: Grid, matrix: DTensor, function: str, arguments: Mapping[str, An
             raise ArgumentError(
                 f"rank {rank} calls {call}, but rank 0 calls {calls[0]}; all need to make the same call"
             )
+
+
+def agree_on_values(grid: Grid, plain: Tensor) -> None:
+    """Raise on every rank unless all have the same values. Each rank reads only some rows of its own."""
+    if grid.size == 1 or not plain.numel():
+        return
+    table = torch.zeros(grid.size, 3, dtype=torch.float64, device=plain.device)
+    table[grid.rank] = _checksum(plain)
+    checksums, slack = grid.summed(table).tolist(), _ROUNDINGS * torch.finfo(plain.dtype).eps
+    largest, total, norm = checksums[0]
+    for rank, (its_largest, its_total, _) in enumerate(checksums):
+        if abs(its_largest - largest) > slack * largest or abs(its_total - total) > slack * norm:
+            raise ArgumentError(
+                f"a plain tensor of shape {tuple(plain.shape)} has other values on rank {rank} than on rank 0; "
+                "all need the same ones, so broadcast it, or make a DTensor of the ranks' parts"
+            )
+
+
+def _checksum(plain: Tensor) -> Tensor:
+    """The largest magnitude; and in units of that, a sum with irregular weights, and the norm."""
+    x = plain.detach().nan_to_num()
+    largest = torch.linalg.vector_norm(x, torch.inf).clamp_(min=torch.finfo(x.dtype).tiny)
+    norm = torch.linalg.vector_norm(x.div_(largest))
+    while x.ndim:
+        places = torch.arange(x.shape[-1], dtype=torch.float64, device=x.device)
+        x = x.mul_(places.add_(x.ndim).square_().sin_()).sum(-1)
+    return torch.stack([largest, x, norm])
 
 
 def _gathered(grid: Grid, text: str, device: torch.device) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from trilith._distributed.agreement import agree
+from trilith._distributed.agreement import agree, agree_on_values
 from trilith._distributed.functions import Cholesky, GaussianLogProb, LogdetSpd, SolveSpd, SolveTriangular
 from trilith._distributed.grid import Grid
 from trilith._distributed.shares import Cut
@@ -62,7 +62,8 @@ class CutMatrix:
 
     def difference(self, first: Tensor, second: Tensor) -> Tensor:
         """Either may be a plain tensor. DTensor's own subtraction leaves a broadcast operand's gradient unsummed."""
-        difference: Tensor = run_on_shards(torch.sub, [as_dtensor(first, self._mesh), second], torch.sub, core=0)
+        operands = [self._as_dtensor(first), self._as_dtensor(second)]
+        difference: Tensor = run_on_shards(torch.sub, operands, torch.sub, core=0)
         return difference
 
     def _substituted(self, b: Tensor, along: int, upper: bool, sweeps: Sequence[bool], is_unit: bool) -> Tensor:
@@ -78,10 +79,15 @@ class CutMatrix:
 
     def _vectors(self, x: Tensor, along: int) -> "_Vectors":
         """Only a cut by the matrix's own axis of the mesh is kept."""
-        whole = as_dtensor(x, self._mesh)
+        whole = self._as_dtensor(x)
         dimension = self._cut_dimension(whole)
         share = share_of(whole, self._placements(dimension))
         return _Vectors(self._grid, share, x.shape, along % x.ndim, dimension)
+
+    def _as_dtensor(self, x: Tensor) -> DTensor:
+        if not isinstance(x, DTensor):
+            agree_on_values(self._grid, x)
+        return as_dtensor(x, self._mesh)
 
     def _cut_dimension(self, x: DTensor) -> int | None:
         placement = x.placements[self._mesh_axis]
