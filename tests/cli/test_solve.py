@@ -116,6 +116,29 @@ def test_what_has_no_solution_gets_one_line_and_leaves_the_earlier_file(command,
     assert Path("X.npy").read_text() == "earlier work"
 
 
+@pytest.mark.parametrize("columns", [2, 3], ids=["least squares", "LU"])
+@pytest.mark.parametrize(
+    ("a", "b", "cause"),
+    [
+        (A * [1e-60, 1, 1], X, "A.npy: the matrix has a column too small for float32: entry [1, 0] is 1e-60"),
+        (A * 1e-30, X * [1, 1e-44], "B.npy: the matrix has a column too small for float32: entry [0, 1] is -2e-44"),
+        (A * 1e-30, X[:, 0] * 1e-50, "B.npy: the vector is too small for float32: entry [0] is 1e-50"),
+        (np.stack([A, A]), X.T * [[1], [1e-50]], "B.npy: the matrix has a row too small for float32: entry [1, 0]"),
+    ],
+    ids=["of A", "of B", "a vector", "one of several vectors"],
+)
+def test_a_column_that_float32_would_lose_is_refused(command, a, b, cause, columns):
+    run = solving(command, a[..., :columns], b, "-o X.npy --dtype float32")
+    assert run.status == 1
+    assert cause in run.remarks[0]
+
+
+def test_entries_that_underflow_beside_larger_ones_do_not_matter(command):
+    a = A[:, :2] + 1e-60
+    assert solving(command, a, a @ X[:2] * [1, 0], "-o X.npy --dtype float32").status == 0
+    np.testing.assert_allclose(np.load("X.npy"), X[:2] * [1, 0], atol=1e-5)
+
+
 @pytest.mark.parametrize("output", ["A.npy", "B.npy"])
 def test_neither_input_is_overwritten(command, output):
     assert "it is the input" in solving(command, A, X, f"-o {output}").remarks[0]

@@ -68,9 +68,10 @@ def solve(
     b = files.read(b_file, Key("--b-key", b_key), admit_b)
     working = working_type(torch.promote_types(a.dtype, b.dtype), dtype)
     shape, a, b = _shape_of_solution(a, b.shape, b_file), a.to(target), b.to(target)
+    are_vectors = is_taken_for_vectors(b.shape, a)
     _check_entries(a, working, a_file)
-    _check_entries(b, working, b_file)
-    b, unfolded = _folded(a, b[..., None] if is_taken_for_vectors(b.shape, a) else b)
+    _check_entries(b, working, b_file, are_vectors)
+    b, unfolded = _folded(a, b[..., None] if are_vectors else b)
     x, seconds, errors, ranks = (_by_lu if a.shape[-1] == a.shape[-2] else _by_least_squares)(a, b, working, a_file)
     solution = unfolded(x).reshape(shape).contiguous()
     files.write(output, "X", solution.cpu())
@@ -126,9 +127,14 @@ def _shape_of_solution(a: Tensor, shape: tuple[int, ...], file: Path) -> tuple[i
     return (*batch, unknowns) if are_vectors else (*batch, unknowns, columns[-1])
 
 
-def _check_entries(stored: Tensor, dtype: torch.dtype, file: Path) -> None:
+def _check_entries(stored: Tensor, dtype: torch.dtype, file: Path, are_vectors: bool = False) -> None:
     refuse_entries(~stored.isfinite(), stored, str(file), "is not finite")
     refuse_entries(stored.to(dtype).isinf(), stored, str(file), "is too large for float32")
+    if (stored.dtype, dtype) == (torch.float64, torch.float32) and stored.numel():
+        # An entry may underflow beside a larger one, but a whole column would leave another system to solve.
+        is_lost = stored.abs().amax(-1 if are_vectors else -2, keepdim=True) < torch.finfo(dtype).tiny
+        subject = "is" if stored.ndim == 1 else "has a row" if are_vectors else "has a column"
+        refuse_entries(is_lost & (stored != 0), stored, str(file), f"{subject} too small for float32")
 
 
 def _folded(a: Tensor, b: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
