@@ -81,6 +81,12 @@ def check_flag(name: str, value: bool) -> None:
         raise ArgumentTypeError(f"{name} is {value!r}, but True or False is needed")
 
 
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    """Require one of an option's values."""
+    if value not in choices:
+        raise ArgumentError(f"{name} is {value!r}, but one of {', '.join(map(repr, choices))} is needed")
+
+
 def check_precision(precision: Precision) -> None:
     """Require one of the two precisions."""
     if precision not in ("full", "fast"):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trilith._errors import ArgumentError
-from trilith._tensor.checks import Array, as_input, as_operand
+from trilith._tensor.checks import Array, as_input, as_operand, check_choice
 from trilith._tensor.dtypes import WIDE_TYPES
 from trilith._tensor.layouts import distinct_members
 from trilith._torch.autograd import Changes, Derivatives, Wanted
@@ -21,8 +21,9 @@ from trilith.linalg._graded import PivotedQr, plain_qr
 from trilith.linalg._lu import LASWP
 from trilith.linalg._pinv import largest_entries
 from trilith.linalg._rank import factors_as_given, factors_in_any_units
-from trilith.linalg._solves import as_right_hand_side, solution_of
+from trilith.linalg._solves import as_right_hand_side, check_lone_vector, solution_of
 
+_DRIVERS = None, "gels", "gelsy", "gelsd", "gelss"
 _NOISE, _MOST_NOISE = 64, 0.02  # by which two solutions' fits may differ: in eps of their terms, and as a share of b
 _MOST_GROWTH = 4  # of the shortest solution's terms over the spare one's, before their roundings count against it
 _ROOM = 2.0**-10  # of the range, for the last unknown of a fit that is cut short; those before it may be larger
@@ -41,7 +42,7 @@ class LstsqResult(NamedTuple):
 
 
 @only_reads
-def lstsq(A: Array, B: Array, rcond: float | None = None) -> LstsqResult:
+def lstsq(A: Array, B: Array, rcond: float | None = None, *, driver: str | None = None) -> LstsqResult:
     """Return the shortest `X` that minimises the norm of `A @ X - B`, at any rank. This never waits for the GPU.
 
     Args:
@@ -49,11 +50,14 @@ def lstsq(A: Array, B: Array, rcond: float | None = None) -> LstsqResult:
             norm, so their units do not matter. Inf or NaN gives NaN.
         B: (..., m, k), with a batch that broadcasts with that of `A`; or vectors: (m,), or of shape `A.shape[:-1]`.
         rcond: Judge `A` as it is: singular values up to this share of the largest are zero. A negative one means eps.
+        driver: Any that PyTorch knows. It changes nothing.
     """
+    check_choice("driver", driver, _DRIVERS)
     if rcond is not None and (isinstance(rcond, bool) or not isinstance(rcond, Real) or math.isnan(rcond)):
         raise ArgumentError(f"rcond is {rcond!r}, but a number or None is needed")
     a, given = as_operand("A", A, 2, WIDE_TYPES), as_input("B", B)
     are_vectors, (rows, columns) = is_taken_for_vectors(given.shape, a), a.shape[-2:]
+    check_lone_vector(given, a.mT)
     b = as_right_hand_side(given[..., None] if are_vectors else given, "A", a.mT)
     note(None)
     if rcond is None:
@@ -143,7 +147,7 @@ def _chosen(a: Tensor, b: Tensor, rank: Tensor, units: Tensor, **factors: Tensor
     torch.where(is_spare, safe.div_(units), x, out=x).mul_(b_unit)
     is_cut = cut_misfit <= misfit.mul_(2).add_(sizes, alpha=_MOST_NOISE)
     is_cut.masked_fill_(largest_entries(x, (-2,)) < torch.inf, False)
-    return torch.where(is_cut, cut.div_(units).mul_(b_unit), x, out=x), is_spare[..., 0, :], is_cut[..., 0, :]
+    return torch.where(is_cut, cut.div(units).mul_(b_unit), x, out=x), is_spare[..., 0, :], is_cut[..., 0, :]
 
 
 def _by_large_columns(scaled: Tensor, b: Tensor, b_unit: Tensor, kept: Tensor, units: Tensor, pivots: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from trilith._errors import ArgumentError, UnsupportedArgumentError
+from trilith._errors import UnsupportedArgumentError
 from trilith._ops.geqrf import build
-from trilith._tensor.checks import Array, as_operand
+from trilith._tensor.checks import Array, as_operand, check_choice
 from trilith._tensor.dtypes import WIDE_TYPES
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import writes
@@ -38,8 +38,7 @@ def qr(A: Array, mode: Mode = "reduced", *, out: tuple[Array, Array] | None = No
         mode: "reduced" gives Q of m x k and R of k x n; "complete" gives m x m and m x n; "r" leaves Q empty.
         out: A pair `(Q, R)` to write to.
     """
-    if mode not in get_args(Mode):
-        raise ArgumentError(f"mode is {mode!r}, but one of 'reduced', 'complete' and 'r' is needed")
+    check_choice("mode", mode, get_args(Mode))
     a = as_operand("A", A, 2, WIDE_TYPES)
     layouts = _results(a, mode)
     wanted = {"Q": Result((0,), a.dtype) if mode == "r" else layouts["Q"], "R": layouts["R"]}

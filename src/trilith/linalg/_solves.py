@@ -95,7 +95,8 @@ def as_right_hand_side(value: Array, a_name: str, a: Tensor, left: bool = True, 
     b, n = as_input(name, value), a.shape[-1]
     check_alike(name, b, a_name, a)
     if b.ndim < 2:
-        raise ArgumentError(f"{name} has shape {tuple(b.shape)}, but must have at least 2 dimensions")
+        advice = f"give a vector as {name}[:, None]" if left else f"give a vector as {name}[None]"
+        raise ArgumentError(f"{name} has shape {tuple(b.shape)}, but must have at least 2 dimensions; {advice}")
     if b.shape[-2 if left else -1] != n:
         needed = f"(..., {n}, k)" if left else f"(..., k, {n})"
         raise ArgumentError(f"{name} has shape {tuple(b.shape)}, but {a_name} needs {needed}")

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trilith._errors import ArgumentError
 from trilith._ops.gesvd import build
-from trilith._tensor.checks import Array, as_operand, check_flag
+from trilith._tensor.checks import Array, as_operand, check_choice, check_flag
 from trilith._tensor.dtypes import WIDE_TYPES
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import writes
@@ -88,8 +87,7 @@ def svdvals(A: Array, *, driver: str | None = None, check_errors: bool = True, o
 
 def _checked(A: Array, driver: str | None, check_errors: bool) -> Tensor:
     check_flag("check_errors", check_errors)
-    if driver not in _DRIVERS:
-        raise ArgumentError(f"driver is {driver!r}, but one of {_DRIVERS} is needed")
+    check_choice("driver", driver, _DRIVERS)
     return as_operand("A", A, 2, WIDE_TYPES)
 
 

@@ -29,6 +29,22 @@ def test_results_are_pytorch_s(any_device, a_shape, b_shape):
     assert (ours.rank == min(a_shape[-2:])).all()
 
 
+@pytest.mark.parametrize("rcond", [None, 1e-9])
+@pytest.mark.parametrize(("shape", "b_shape"), [((9, 4), (9,)), ((4, 9), (4, 3)), ((5, 5), (3, 1, 5, 2))], ids=str)
+def test_an_expanded_matrix_may_have_a_batch_that_b_lacks(quick_device, shape, b_shape, rcond):
+    a, b = normal(*shape).to(quick_device).expand(2, *shape), normal(*b_shape).to(quick_device)
+    assert_close(trilith.lstsq(a, b, rcond), trilith.lstsq(a.contiguous(), b, rcond))
+
+
+def test_a_driver_changes_nothing_and_messages_name_what_was_given():
+    a, b = normal(9, 4), normal(9)
+    assert torch.equal(trilith.lstsq(a, b, driver="gelsd").solution, trilith.lstsq(a, b).solution)
+    with pytest.raises(trilith.ArgumentError, match="driver is 'qr', but"):
+        trilith.lstsq(a, b, driver="qr")
+    with pytest.raises(trilith.ArgumentError, match=r"B has shape \(8,\), but A needs \(9,\)"):
+        trilith.lstsq(a, b[:8])
+
+
 @pytest.mark.parametrize("condition", [1e1, 1e3, 1e5])
 def test_the_error_is_at_most_twice_lapack_s(device, condition):
     tall = torch.linalg.qr(normal(12, 60, 20)).Q
