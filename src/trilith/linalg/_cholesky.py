@@ -109,20 +109,29 @@ def _results(A: Tensor, **_: Any) -> dict[str, Result]:
     return {"L": Result(A.shape, A.dtype, is_column_major=True), "info": Result(A.shape[:-2], torch.int32)}
 
 
-def factor_gradient(_: Wanted, gradient: Tensor, factor: Tensor, upper: bool) -> Changes:
-    """The symmetric part of L^-T half_lower(L^T G) L^-1."""
+def change_of_factor(lower: Tensor, inner: Tensor) -> Tensor:
+    """From L^-1 dA L^-T: L times its lower triangle, whose diagonal is halved."""
+    return product(lower, (inner.tril() + inner.tril(-1)) / 2)
+
+
+def inner_gradient(lower: Tensor, gradient: Tensor, alpha: float) -> Tensor:
+    """The adjoint of that among symmetric matrices, times 2 alpha."""
+    inner = triangle_of_product(lower.mT, gradient, upper=False, alpha=alpha, left_triangle="upper")
+    return inner + inner.tril(-1).mT
+
+
+def _gradient(_: Wanted, gradient: Tensor, factor: Tensor, upper: bool) -> Changes:
+    """The adjoint of `_tangent`, and so symmetric."""
     lower, gradient = transposed_if(upper, factor), transposed_if(upper, gradient)
-    inner = triangle_of_product(lower.mT, gradient, upper=False, alpha=0.25, left_triangle="upper")
     # Made symmetric before the solves too: a skew part would add to their rounding errors, and then cancel.
-    half = _solve_on_both_sides(lower.mT, inner + inner.tril(-1).mT, upper=True)
+    half = _solve_on_both_sides(lower.mT, inner_gradient(lower, gradient, 0.25), upper=True)
     return (half.mT + half,)
 
 
-def factor_tangent(tangents: Sequence[Tensor], factor: Tensor, upper: bool) -> tuple[Tensor, None]:
-    """L half_lower(L^-1 dA L^-T), where half_lower is the lower triangle with its diagonal halved."""
+def _tangent(tangents: Sequence[Tensor], factor: Tensor, upper: bool) -> tuple[Tensor, None]:
     lower = transposed_if(upper, factor)
     inner = _solve_on_both_sides(lower, transposed_if(upper, tangents[0]), upper=False)
-    return transposed_if(upper, product(lower, (inner.tril() + inner.tril(-1)) / 2)), None
+    return transposed_if(upper, change_of_factor(lower, inner)), None
 
 
 def _solve_on_both_sides(t: Tensor, middle: Tensor, upper: bool) -> Tensor:
@@ -138,8 +147,6 @@ CHOLESKY = Operation(
     results=_results,
     reference=reference,
     build=build,
-    derivatives=Derivatives(
-        lambda results, _a, upper, _precision: (results[0], upper), factor_gradient, factor_tangent
-    ),
+    derivatives=Derivatives(lambda results, _a, upper, _precision: (results[0], upper), _gradient, _tangent),
     restage=restage,
 )

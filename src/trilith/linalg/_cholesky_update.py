@@ -11,11 +11,11 @@ from trilith._tensor.checks import Array, as_square, check_flag
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import writes
 from trilith._torch.operation import Operation, Result
-from trilith.linalg._cholesky import CholeskyResult, factor_gradient, factor_tangent
+from trilith.linalg._cholesky import CholeskyResult, change_of_factor, inner_gradient
 from trilith.linalg._failures import not_positive_definite
-from trilith.linalg._formulas import minus, product, transposed_if, triangle
+from trilith.linalg._formulas import minus, product, transposed_if
 from trilith.linalg._outputs import named_outputs
-from trilith.linalg._solves import as_right_hand_side, solution_of
+from trilith.linalg._solves import SOLVE_TRIANGULAR, as_right_hand_side, solution_of
 
 _FAILURE = not_positive_definite("the changed matrix")
 
@@ -73,26 +73,35 @@ def _results(L: Tensor, V: Tensor, **_: bool) -> dict[str, Result]:
     return {"out": factor, "info": Result(factor.shape[:-2], torch.int32)}
 
 
-def _gradients(
-    wanted: Wanted, gradient: Tensor, new: Tensor, old: Tensor, v: Tensor, downdate: bool, upper: bool
-) -> Changes:
-    """Through the changed matrix, whose gradient is symmetric."""
-    (of_matrix,) = factor_gradient(wanted, gradient, new, upper)
-    assert of_matrix is not None
-    lower = transposed_if(upper, triangle(old, upper))
-    of_old = transposed_if(upper, 2 * product(of_matrix, lower).tril()) if wanted[0] else None
-    return of_old, (-2 if downdate else 2) * product(of_matrix, v) if wanted[1] else None
+def _over(lower: Tensor, columns: Tensor, is_transposed: bool = False) -> Tensor:
+    x: Tensor = SOLVE_TRIANGULAR(transposed_if(is_transposed, lower), columns, is_transposed, True, False)
+    return x
 
 
 def _tangent(tangents: Changes, new: Tensor, old: Tensor, v: Tensor, downdate: bool, upper: bool) -> Any:
-    of_old, of_v = tangents[:2]
+    """Columns and their changes are divided by the new factor first. Their own products could leave the range."""
+    (of_old, of_v), lower = tangents[:2], transposed_if(upper, new)
 
-    def lower(factor: Tensor) -> Tensor:
-        return transposed_if(upper, triangle(factor, upper))
+    def through(columns: Tensor, change: Tensor) -> Tensor:
+        return product(_over(lower, change), _over(lower, columns).mT)
 
-    through_old = None if of_old is None else product(lower(of_old), lower(old).mT)
-    half = minus(through_old, None if of_v is None else product(of_v if downdate else -of_v, v.mT))
-    return factor_tangent([half + half.mT], new, upper)
+    through_old = None if of_old is None else through(*(transposed_if(upper, x).tril() for x in (old, of_old)))
+    half = minus(through_old, None if of_v is None else through(v, of_v if downdate else -of_v))
+    return transposed_if(upper, change_of_factor(lower, half + half.mT)), None
+
+
+def _gradients(
+    wanted: Wanted, gradient: Tensor, new: Tensor, old: Tensor, v: Tensor, downdate: bool, upper: bool
+) -> Changes:
+    """The adjoint of `_tangent`."""
+    lower = transposed_if(upper, new)
+    inner = inner_gradient(lower, transposed_if(upper, gradient), 1.0)
+
+    def through(columns: Tensor) -> Tensor:
+        return _over(lower, product(inner, _over(lower, columns)), is_transposed=True)
+
+    of_old = transposed_if(upper, through(transposed_if(upper, old).tril()).tril()) if wanted[0] else None
+    return of_old, through(-v if downdate else v) if wanted[1] else None
 
 
 _UPDATE = Operation(

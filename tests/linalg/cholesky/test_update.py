@@ -1,11 +1,14 @@
 """Updates and downdates of a factor."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import bounds
 from support.compiling import ARCHITECTURES, Recorder, assert_compile_for
 from support.matrices import HARD, damped_gram, normal
 from support.processes import assert_sanitizer_finds_nothing
+from torch import func
 from torch.testing import assert_close
 
 import trilith
@@ -97,7 +100,26 @@ def test_derivatives(downdate, upper):
         return trilith.cholesky_update(old, v, downdate=downdate, upper=upper)
 
     assert torch.autograd.gradcheck(updated, inputs, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(updated, inputs)
+    assert torch.autograd.gradgradcheck(updated, inputs, check_fwd_over_rev=True)
+
+
+@pytest.mark.parametrize("downdate", [False, True])
+def test_derivatives_where_the_factor_s_squares_are_out_of_range(quick_device, downdate):
+    """A row's units go to its tangents, and their reciprocals to its gradients."""
+
+    def derivatives(function, units):
+        old, v, of_old, of_v = ((x * units).to(quick_device, units.dtype) for x in given)
+        gradients = func.vjp(function, old, v)[1]((weights / units).to(old))
+        tangent = func.jvp(function, (old, v), (of_old, of_v))[1]
+        return [x.cpu().double() * units for x in gradients], tangent.cpu().double() / units
+
+    def by_factoring(old, v):
+        return torch.linalg.cholesky(old.tril() @ old.tril().mT + (-v if downdate else v) @ v.mT)
+
+    given, weights = (factors(n=4) + torch.eye(4), normal(4, 2) / 5, normal(4, 4), normal(4, 2)), normal(4, 4)
+    units = torch.tensor([[1e-30] * 4, [1e30] * 4, [1e25, 1e-25, 1, 1e-30]])[..., None]
+    ours = derivatives(partial(trilith.cholesky_update, downdate=downdate), units)
+    assert_close(ours, derivatives(by_factoring, torch.ones_like(units).double()), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
