@@ -63,6 +63,9 @@ def _change(change: Tensor, u: Tensor, a: Tensor, left: Tensor, values: Tensor, 
     """U turns by the W for which H W + W H = U^T dA - dA^T U, and leaves its span by dA H^-1. It is its own adjoint."""
     if a.shape[-2] < a.shape[-1]:
         return _change(change.mT, u.mT, a.mT, right, values, left).mT
+    unit = values[..., :1]  # or the derivative of H^-1 would leave the range long before the result's does
+    unit = unit.masked_fill(unit == 0, 1)
+    a, values, change = a / unit, values / unit, change / unit
     h, inner = _symmetric_factor(a, u), product(u.mT, change)
     within = product(u, _LYAPUNOV(h, right, values, 2 * skew_part(inner), True))
     if a.shape[-2] == a.shape[-1]:

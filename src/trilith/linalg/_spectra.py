@@ -49,16 +49,24 @@ def values_and_info(operation: Callable[..., Sequence[Tensor]], a: Tensor, *opti
     return values, info
 
 
+def over(dividends: Tensor, divisors: Tensor) -> Tensor:
+    """A quotient whose derivative does not square the divisor. One that has overflowed gives NaN, and not zero."""
+    constant = divisors.detach()
+    return dividends / constant / (divisors / constant)
+
+
 def over_gaps(matrices: Tensor, values: Tensor) -> Tensor:
     """Entry (i, j) over values[j] - values[i], with zeros on the diagonal."""
-    return _off_diagonal_over(matrices, values[..., None, :] - values[..., None])
+    return _over_pairs(matrices, values, torch.sub)
 
 
 def over_sums(matrices: Tensor, values: Tensor) -> Tensor:
     """Entry (i, j) over values[j] + values[i], with zeros on the diagonal."""
-    return _off_diagonal_over(matrices, values[..., None, :] + values[..., None])
+    return _over_pairs(matrices, values, torch.add)
 
 
-def _off_diagonal_over(matrices: Tensor, divisors: Tensor) -> Tensor:
-    is_diagonal = torch.eye(divisors.shape[-1], dtype=torch.bool, device=divisors.device)
-    return (matrices / divisors.masked_fill(is_diagonal, 1)).masked_fill(is_diagonal, 0)
+def _over_pairs(matrices: Tensor, values: Tensor, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    halves = values / 2  # which cannot overflow when they are joined
+    is_diagonal = torch.eye(values.shape[-1], dtype=torch.bool, device=values.device)
+    divisors = join(halves[..., None, :], halves[..., None]).masked_fill(is_diagonal, 1)
+    return over(matrices / 2, divisors).masked_fill(is_diagonal, 0)

@@ -16,7 +16,7 @@ from trilith._torch.operation import Operation, Result
 from trilith.linalg._failures import NO_SPECTRUM, UNCHECKED
 from trilith.linalg._formulas import product, skew_part, symmetric_part
 from trilith.linalg._outputs import checked_outputs, delivered
-from trilith.linalg._spectra import is_followed, over_gaps, over_sums, values_and_info, with_failures_reported
+from trilith.linalg._spectra import is_followed, over, over_gaps, over_sums, values_and_info, with_failures_reported
 
 _DRIVERS = (None, "gesvd", "gesvdj", "gesvda")
 
@@ -147,9 +147,10 @@ def _tangents(tangents: Sequence[Tensor], *kept: Any) -> tuple[Tensor, Tensor, T
     alike, apart = over_gaps(symmetric_part(inner), s), over_sums(skew_part(inner), s)
     of_u, of_v = product(u, alike + apart), product(v, alike - apart)
     if u.shape[-2] > v.shape[-2]:
-        of_u = _with_complement(of_u + (moved - product(u, inner)) / s[..., None, :], whole_u)
+        of_u = _with_complement(of_u + over(moved - product(u, inner), s[..., None, :]), whole_u)
     if u.shape[-2] < v.shape[-2]:
-        of_v = _with_complement(of_v + (product(tangents[0].mT, u) - product(v, inner.mT)) / s[..., None, :], whole_v)
+        outside = product(tangents[0].mT, u) - product(v, inner.mT)
+        of_v = _with_complement(of_v + over(outside, s[..., None, :]), whole_v)
     return of_s, of_u, of_v, None
 
 
@@ -191,7 +192,7 @@ def _split_by_span(gradient: Tensor | None, whole: Tensor, s: Tensor) -> tuple[T
         return s.new_zeros(()), None
     basis, gradient = whole.narrow(-1, 0, count), _without_complement(gradient, whole, count)
     inner = product(basis.mT, gradient)
-    outside = (gradient - product(basis, inner)) / s[..., None, :] if whole.shape[-2] > count else None
+    outside = over(gradient - product(basis, inner), s[..., None, :]) if whole.shape[-2] > count else None
     return skew_part(inner), outside
 
 

@@ -173,6 +173,54 @@ def test_derivatives_in_float32_at_far_scales(quick_device, function, shape, sca
         assert (ours - exact).abs().max() <= 1e-3 * exact.abs().max()
 
 
+@pytest.mark.parametrize(("scale", "step"), [(1e-30, 1e-30), (1e30, 1e30), (1e30, 1)])
+@pytest.mark.parametrize("shape", [(3, 3), (4, 2), (2, 4)], ids=str)
+@each_function
+def test_second_derivatives_in_float32_at_far_scales(quick_device, function, shape, scale, step):
+    """The loss is near `scale / step`, so that every right answer is near `1 / scale`."""
+
+    def loss(x):
+        return sum((y * weight.to(x)).sum() for y, weight in zip(function(x), weights, strict=True))
+
+    def derivatives(x):
+        gradient, change = func.grad(loss), direction.to(x)
+        return func.vjp(gradient, x)[1](change)[0], func.jvp(gradient, (x,), (change,))[1]
+
+    spread = torch.eye(*shape) * torch.arange(1, shape[1] + 1) + torch.randn(shape) / 8
+    a, direction = spread.to(quick_device) * scale, torch.randn(shape) * step
+    weights = [torch.randn_like(y) * (scale / step) / (y.abs().max() if y.any() else 1) for y in function(a.double())]
+    if max(weight.abs().max() for weight in weights) > 1e38:
+        pytest.skip("the weights are out of range")
+    for ours, exact in zip(derivatives(a), derivatives(a.double()), strict=True):
+        assert (ours - exact).abs().max() <= 1e-3 * exact.abs().max()
+
+
+TURNING = {
+    "eigh": lambda a: trilith.eigh(a).eigenvectors.abs(),
+    "svd": lambda a: trilith.svd(a, False).U.abs(),
+    "polar": lambda a: trilith.polar(a).U,
+}
+
+
+def turns(name, a, change):
+    """In both modes."""
+    return func.jvp(TURNING[name], (a,), (change,))[1], func.vjp(TURNING[name], a)[1](change)[0]
+
+
+@pytest.mark.parametrize("name", TURNING)
+def test_values_whose_sums_or_gaps_overflow(quick_device, name):
+    a = torch.tensor([[3e38, 5e37], [5e37, -2e38]], device=quick_device)
+    change = torch.tensor([[1e37, 5e37], [-2e37, 3e37]], device=quick_device)
+    assert_close(turns(name, a, change), turns(name, a.double(), change.double()), rtol=0, atol=1e-6, check_dtype=False)
+
+
+@pytest.mark.parametrize(("name", "columns"), [*((name, 2) for name in TURNING), ("svd", 1), ("polar", 1)])
+def test_a_value_that_overflows_does_not_pass_for_a_zero_derivative(quick_device, name, columns):
+    a = torch.tensor([[3e38, 2e38], [2e38, 2.5e38]], device=quick_device)[:, :columns]
+    change = 1e37 * torch.eye(2, columns, device=quick_device)
+    assert all(x.isnan().any() for x in turns(name, a, change))
+
+
 def test_the_gradient_of_eigh_is_exactly_symmetric(quick_device):
     gradient = func.grad(loss_of(trilith.eigh))(torch.randn(2, 9, 9, device=quick_device))
     assert torch.equal(gradient, gradient.mT)
