@@ -46,6 +46,28 @@ def test_tf32_flags_and_autocast_change_no_bit(quick_device, request, entry):
     assert_same_bits(tensors_in(outcomes), tensors_in(expected))
 
 
+@pytest.fixture
+def medium_precision(monkeypatch):
+    """What `set_float32_matmul_precision("medium")` sets for the CPU, and what one with AMX then does."""
+
+    def rounding(*factors):
+        return torch.matmul(*(x.bfloat16().float() if x.dtype == torch.float32 else x for x in factors))
+
+    monkeypatch.setattr(torch.Tensor, "__matmul__", rounding)
+    settings = torch.backends.mkldnn.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    yield
+    settings.fp32_precision = before
+
+
+@pytest.mark.usefixtures("medium_precision")
+@for_entries(lambda entry: torch.float64 in entry.dtypes)
+def test_a_cpu_that_may_round_float32_products_loses_no_digit(entry):
+    call = entry.call()
+    expected = call.reference().outcome()
+    assert_near(call.outcome(), expected)
+
+
 def by_member(call):
     """Of each result that has one, the part for each member of the batch."""
     outcome = call.outcome()

@@ -50,8 +50,9 @@ def _filled_out(a: Tensor, structure: str | None) -> Tensor:
 
 def _finished_sums(product: Product) -> Tensor:
     wide = sum_type(product.dtype)
+    exact = torch.float64 if _may_be_rounded(product.a) else wide
     with torch.autocast(product.a.device.type, enabled=False):
-        values = _product_of(product.a.to(wide), product.b.to(wide), product.a_triangle)
+        values = _product_of(product.a.to(exact), product.b.to(exact), product.a_triangle).to(wide)
     values = times(times(times(values, product.alpha), product.row_scale), product.column_scale)
     if product.bias is not None:
         values = values + product.bias.to(wide)
@@ -62,6 +63,12 @@ def _finished_sums(product: Product) -> Tensor:
         values = ACTIVATION_FORMULAS[product.activation](values)
     values = _plus_addend(times(values, product.gate), product.alpha, product.beta, product.addend)
     return values if product.out_scale is None else values / _as_tensor(product.out_scale, values)
+
+
+def _may_be_rounded(factor: Tensor) -> bool:
+    """`set_float32_matmul_precision` lets a CPU round it to BF16 or TF32. That is global, and so not ours to unset."""
+    settings: Any = torch.backends.mkldnn
+    return factor.is_cpu and factor.dtype == torch.float32 and settings.matmul.fp32_precision in ("bf16", "tf32")
 
 
 def _product_of(a: Tensor, b: Tensor, a_triangle: str | None) -> Tensor:
