@@ -79,6 +79,12 @@ def test_the_first_minor_that_fails_is_reported_alone(any_device, rank):
         trilith.cholesky_update(old.to(any_device), v.to(any_device), downdate=True)
 
 
+def test_a_factor_that_is_not_finite_is_reported_without_any_columns(any_device):
+    old = torch.eye(4, device=any_device).repeat(3, 1, 1)
+    old[1, 2, 0], old[2, 3, 1] = torch.nan, torch.inf
+    assert trilith.cholesky_update_ex(old, old.new_empty(4, 0)).info.tolist() == [0, 3, 4]
+
+
 @pytest.mark.parametrize("upper", [False, True])
 def test_in_place_and_with_a_batch_that_broadcasts(any_device, upper):
     old, v = factors(2, 1, n=37).to(any_device), normal(3, 37, 2, device=any_device)

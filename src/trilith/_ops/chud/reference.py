@@ -8,6 +8,8 @@ def reference(L: Tensor, V: Tensor, downdate: bool, upper: bool) -> tuple[Tensor
     """The new factors, and info."""
     batch, sign = torch.broadcast_shapes(L.shape[:-2], V.shape[:-2]), -1 if downdate else 1
     columns = (L if upper else L.mT).triu().expand(*batch, -1, -1).clone(memory_format=torch.contiguous_format)
+    if not V.shape[-1]:  # as in the kernel, a column of zeros carries Inf and NaN to their row's diagonal
+        V = V.new_zeros(*V.shape[:-1], 1)
     v = V.expand(*batch, -1, -1).clone()
     for j in range(L.shape[-1]):
         row = torch.cat([columns[..., j, j, None], v[..., j, :]], -1)
