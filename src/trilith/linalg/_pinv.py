@@ -22,6 +22,7 @@ from trilith.linalg._outputs import checked_outputs, delivered
 from trilith.linalg._svd import SVD
 
 _TOLERANCE_TYPES = (*FLOAT_TYPES, torch.int32, torch.int64)
+_LEAST = torch.finfo(torch.float64).tiny
 
 
 @writes("out")
@@ -41,7 +42,7 @@ def pinv(
         A: float32 or float64, of shape (..., m, n), with any strides.
         rcond: Another name for `rtol`, which takes no `atol`.
         hermitian: `A` is symmetric, and only its lower triangle is read. That is quicker.
-        atol: Singular values up to this count as zero. Tensors of tolerances broadcast with the batch.
+        atol: Singular values up to this count as zero. Tensors broadcast with the batch, and NaN gives NaN.
         rtol: So do those up to this share of the largest. By default max(m, n) eps; or 0 if `atol` is positive.
         check_errors: Wait for the GPU, to learn whether to raise. If not, a matrix that fails gives NaN.
         out: Where to write the result.
@@ -124,8 +125,9 @@ def _inverted(A: Tensor, atol: float | Tensor, rtol: float | Tensor, hermitian: 
     else:
         values, u, v, own_info = SVD(read * scales, "reduced")
     sizes = values[..., None, :].abs().double()
-    cutoff = torch.fmax(scales.double() * atol, sizes.amax(-1, keepdim=True) * rtol).clamp_(min=0)
-    divisors = values[..., None, :].masked_fill(sizes <= cutoff, torch.inf)
+    largest = sizes.amax(-1, keepdim=True).clamp_(min=_LEAST)  # zero would make NaN of an infinite rtol
+    cutoff = torch.maximum(scales.double() * atol, largest * rtol).clamp_(min=0)
+    divisors = values[..., None, :].masked_fill(sizes <= cutoff, torch.inf).masked_fill_(cutoff.isnan(), torch.nan)
     x = product(v / divisors, u.mT).mul_(scales)
     return x if x.shape == layouts["out"].shape else layouts["out"].allocate(A).copy_(x), info.copy_(own_info)
 

@@ -72,6 +72,14 @@ def test_only_a_positive_atol_sets_the_usual_rtol_aside(as_given):
     assert trilith.pinv(a, atol=as_given(-1.0), rtol=-1).diag().tolist() == [1, 2**30, 0]
 
 
+@pytest.mark.parametrize("name", ["atol", "rtol", "rcond"])
+def test_nan_in_a_tolerance_reaches_its_matrix_s_result(quick_device, name):
+    a = torch.tensor([[1.0, 1e-20], [2, 0], [2, 1], [0, 0]], device=quick_device).diag_embed()
+    x = trilith.pinv(a, **{name: a.new_tensor([math.nan, 0.1, math.inf, math.inf])})
+    assert x[0].isnan().all()
+    assert x[1:].flatten(1).tolist() == [[0.5, 0, 0, 0], [0] * 4, [0] * 4]
+
+
 def test_vmap_over_a_tolerance():
     a, shares = normal(5, 4), torch.tensor([0.0, 0.5, 0.9])
     assert_close(torch.vmap(lambda share: trilith.pinv(a, share))(shares), torch.linalg.pinv(a, shares))
