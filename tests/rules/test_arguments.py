@@ -1,10 +1,15 @@
 """Each argument of each function is spoilt in turn. The families' own tests have the messages in full."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import torch
 from rules.calls import assert_same_bits
 from rules.catalogue import for_entries, writes
 from support.transformer import tensors_in
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import trilith
 
@@ -92,6 +97,24 @@ def test_an_output_that_overlaps_another_argument(good, assert_refused):
         for other in (name for name in good.arrays if name != output):
             message = rf"^({output}\S* overlaps {other}|{other}\S* overlaps {output})\b"
             assert_refused(overlapping(good, output, other), message)
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("way", ["negated", "subclass", "forward mode", "dispatch mode"])
+def test_outputs_that_overlap_in_a_call_that_goes_through_the_dispatcher(way):
+    """Its results are computed apart, but one would still be copied over another."""
+    a, room = torch.eye(3), torch.zeros(4, 3)
+    a = {"negated": torch._neg_view(a), "subclass": a.as_subclass(Subclass)}.get(way, a)
+    watching = {"forward mode": forward_ad.dual_level, "dispatch mode": partial(FlopCounterMode, display=False)}
+    with watching.get(way, nullcontext)():
+        with pytest.raises(trilith.ArgumentError, match=r"^out\[1\] overlaps out\[0\]"):
+            trilith.qr(a, out=(room[:3], room[1:]))
+        with pytest.raises(trilith.ArgumentError, match=r"^out is an empty view"):
+            trilith.inv(a, out=room[:0])
+    assert not room.any()
 
 
 @for_entries(writes)

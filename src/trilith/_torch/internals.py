@@ -203,6 +203,13 @@ def is_plain_call(*arguments: Any) -> bool:
     return True
 
 
+def has_addresses(value: Any) -> bool:
+    """Whether it is a tensor that can be tested for overlap, even if its call must go through the dispatcher."""
+    if is_compiling() or are_transforms_active() or is_tracing():
+        return False
+    return type(value) in PLAIN_TYPES and has_storage(value) and not (value.is_meta or is_zero_tensor(value))
+
+
 def with_versions(tensors: Iterable[Tensor]) -> list[tuple[Tensor, int]]:
     """Each with its version counter's value. Inference tensors have none, and are left out."""
     return [(tensor, version_of(tensor)) for tensor in tensors if not tensor.is_inference()]

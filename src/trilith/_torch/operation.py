@@ -22,7 +22,7 @@ from trilith._tensor.layouts import same_view
 from trilith._tensor.outputs import Output, as_output, check_memory, copy_into
 from trilith._torch.autograd import Derivatives
 from trilith._torch.call_cache import Run, cached, note, queue
-from trilith._torch.internals import is_plain_call, is_view
+from trilith._torch.internals import has_addresses, is_plain_call, is_view
 from trilith._torch.library import Operator
 
 Build = Callable[..., Program | None]
@@ -167,22 +167,21 @@ def launch(build: Build, **arguments: Any) -> bool:
 def check_apart(outputs: Sequence[Output], inputs: Mapping[str, Any], may_replace: Mapping[str, Any]) -> None:
     """Require that no output overlaps another or an input, except by being exactly one of `may_replace`.
 
-    Inputs that are no tensors are passed over. So is all this under a compiler or a transform, which compute apart.
+    What has no addresses is passed over, as everything is under a compiler or a transform. Those compute apart.
     """
     tensors = [x for x in (*inputs.values(), *may_replace.values()) if isinstance(x, Tensor)]
     tensors += [output.tensor for output in outputs]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise ArgumentError(f"a derivative is wanted, but a call that writes to {outputs[0].name} has none")
-    if is_plain_call(*tensors):
-        taken = dict(inputs)
-        for name, out, shape in outputs:
-            if out.shape != shape and (is_view(out) or not out.untyped_storage().resizable()):
-                raise ArgumentError(f"{name} is an empty view, but only a tensor with memory of its own can be resized")
-            if out.shape != shape and (twins := [x.name for x in outputs if x.name != name and _are_twins(x, out)]):
-                raise ArgumentError(f"{name} shares its memory with {twins[0]}, but needs its own to be resized")
-            others = {key: x for key, x in may_replace.items() if isinstance(x, Tensor) and not same_view(out, x)}
-            check_memory(name, out, taken | others)
-            taken[name] = out
+    checked = [output for output in outputs if has_addresses(output.tensor)]
+    taken, replaceable = ({key: x for key, x in each.items() if has_addresses(x)} for each in (inputs, may_replace))
+    for name, out, shape in checked:
+        if out.shape != shape and (is_view(out) or not out.untyped_storage().resizable()):
+            raise ArgumentError(f"{name} is an empty view, but only a tensor with memory of its own can be resized")
+        if out.shape != shape and (twins := [x.name for x in checked if x.name != name and _are_twins(x, out)]):
+            raise ArgumentError(f"{name} shares its memory with {twins[0]}, but needs its own to be resized")
+        check_memory(name, out, taken | {key: x for key, x in replaceable.items() if not same_view(out, x)})
+        taken[name] = out
 
 
 def _are_twins(output: Output, empty: Tensor) -> bool:
