@@ -18,6 +18,7 @@ FUNCTIONS = {
     "cholesky": lambda a, _: trilith.cholesky(a),
     "solve_triangular": partial(trilith.solve_triangular, upper=False),
     "solve_triangular, right": lambda a, b: trilith.solve_triangular(a, b.mT, upper=True, left=False),
+    "cholesky_update": trilith.cholesky_update,
     "cholesky_solve": lambda a, b: trilith.cholesky_solve(b, a),
     "cholesky_inverse": lambda a, _: trilith.cholesky_inverse(a),
     "triangular_inverse": lambda a, _: trilith.triangular_inverse(a, upper=False),
