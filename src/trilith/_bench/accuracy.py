@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
+from trilith._tensor.dtypes import power_of_two_below
+
 CHECKED_MEMBERS = 2
 """Of a batch of factorisations."""
 
@@ -93,7 +95,7 @@ def _row_sums(a: Tensor, lower: Tensor, size_of: Callable[[Tensor], Tensor]) -> 
 def _lower_blocks(a: Tensor, lower: Tensor, height: int) -> Iterator[tuple[int, int, Tensor]]:
     """Each square block's top and left, and the residual's block stacked on A's."""
     # A power of two that keeps squares of entries in range.
-    scale = _power_of_two_above(a.diagonal(dim1=1, dim2=2).amax(1).double().rsqrt())[:, None, None]
+    scale = power_of_two_below(a.diagonal(dim1=1, dim2=2).amax(1).double().rsqrt())[:, None, None]
     for top in range(0, a.shape[-1], height):
         for left in range(0, top + 1, height):
             rows, columns, depth = slice(top, top + height), slice(left, left + height), slice(left + height)
@@ -114,13 +116,9 @@ def _exact_residual(block: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 def _head(rows: Tensor) -> Tensor:
     """Each row, rounded to a few bits below its norm."""
-    unit = _power_of_two_above(rows.square().sum(-1, keepdim=True).sqrt()) * 2.0**-_EXACT_BITS
+    norms = rows.square().sum(-1, keepdim=True).sqrt().clamp(min=2.0**-600)
+    unit = power_of_two_below(norms) * 2.0 ** (1 - _EXACT_BITS)
     return (rows / unit).round() * unit
-
-
-def _power_of_two_above(values: Tensor) -> Tensor:
-    positive = values.clamp(min=2.0**-600)
-    return positive / positive.frexp().mantissa
 
 
 def _sample_of(count: int) -> slice:

@@ -26,6 +26,7 @@ from trilith._cli.matrices import (
     timed,
     working_type,
 )
+from trilith._tensor.dtypes import power_of_two_below
 from trilith._tensor.layouts import broadcast_batch
 from trilith.linalg._general import is_taken_for_vectors
 
@@ -160,8 +161,7 @@ def _errors(a: Tensor, b: Tensor, x: Tensor, matrices: Tensor) -> tuple[Tensor, 
     """
     if not x.numel():
         return x, x
-    unit = _largest(b)[..., None, :].clamp(min=torch.finfo(b.dtype).tiny)
-    unit /= 2 * unit.frexp().mantissa  # a power of two, which keeps the sums in range and rounds nothing
+    unit = power_of_two_below(_largest(b)[..., None, :].clamp(min=torch.finfo(b.dtype).tiny))  # keeps the sums in range
     dtype, b, x = x.dtype, b / unit, x.double() / unit
     residual, sizes = b - a @ x, a.abs() @ x.abs() + b.abs()
     factors, pivots, _ = linalg.lu_factor_ex(matrices)

@@ -30,3 +30,8 @@ def check_device_supports(device: DeviceInfo, dtypes: Iterable[torch.dtype]) -> 
 def sum_type(dtype: torch.dtype) -> torch.dtype:
     """What sums of this type are made in."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def power_of_two_below(x: torch.Tensor) -> torch.Tensor:
+    """At most each entry, so that scaling by it rounds nothing. NaN for zero and what is not finite."""
+    return x / x.frexp().mantissa.mul_(2)

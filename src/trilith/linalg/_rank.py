@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trilith._tensor.dtypes import power_of_two_below
 from trilith.linalg._formulas import identity_like, product, transposed_if
 from trilith.linalg._graded import Factor, PivotedQr, graded_qr, plain_qr
 from trilith.linalg._pinv import largest_entries
@@ -138,8 +139,7 @@ def _split(make_tall: Callable[[], Tensor], lengths: Tensor | None, threshold: _
 
 def _powers_of_two(sizes: Tensor) -> Tensor:
     """Near them; or 1, for zero and what is not finite."""
-    scales: Tensor = (sizes / sizes.frexp().mantissa.mul_(2)).nan_to_num_(1)
-    return scales
+    return power_of_two_below(sizes).nan_to_num_(1)
 
 
 def _with_room(weights: Tensor) -> tuple[Tensor, Tensor]:

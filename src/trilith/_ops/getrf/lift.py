@@ -17,6 +17,7 @@ from trilith._kernels.views import Views
 from trilith._ops.gemm.geam import build_geam
 from trilith._ops.getrf.build import build as getrf
 from trilith._rounding import divide_up, next_power_of_2
+from trilith._tensor.dtypes import power_of_two_below
 from trilith._tensor.folding import Operand, Operands
 from trilith._torch.operation import launch
 
@@ -73,5 +74,4 @@ def reference(a: Tensor) -> tuple[Tensor, ...]:
 def _scales_of(a: Tensor) -> Tensor:
     tiny, sizes = torch.finfo(a.dtype).tiny, torch.linalg.vector_norm(a, torch.inf, -1, keepdim=True)
     least = sizes.amax(-2, keepdim=True).nan_to_num(0, 0) * (_MARGIN * tiny)
-    wanted: Tensor = (least / sizes).clamp(max=1 / tiny).where(sizes < least, 1)
-    return wanted / (2 * wanted.frexp().mantissa)
+    return power_of_two_below((least / sizes).clamp(max=1 / tiny).where(sizes < least, 1))
