@@ -2,7 +2,7 @@ import pytest
 import torch
 from support.products import assert_rounded_once, random, type_name
 
-from trilith import blas
+from trilith import ArgumentError, blas
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.half], ids=type_name)
@@ -31,3 +31,9 @@ def test_more_matrices_than_one_table_holds_take_one_product_kernel(emulator):
 
 def test_no_matrices():
     assert blas.gemm_batched([], []) == []
+
+
+def test_outputs_that_overlap_are_refused_beside_a_negated_view():
+    a, c = torch.ones(2, 2), torch.zeros(3, 2)
+    with pytest.raises(ArgumentError, match="overlaps"):
+        blas.gemm_batched([torch._neg_view(a), a], [a, a], [c[:2], c[1:]])

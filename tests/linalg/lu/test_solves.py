@@ -25,6 +25,20 @@ def test_factors_go_to_and_from_pytorch(any_device, n):
         assert_close(torch.linalg.lu_solve(*trilith.lu_factor(a), b), torch.linalg.solve(a, b))
 
 
+@pytest.mark.parametrize("wants_gradient", [False, True])
+@pytest.mark.parametrize("n", [3, 40])
+def test_a_pivot_that_overflows_gives_nan_but_an_infinite_variance_gives_zeros(any_device, dtype, n, wants_gradient):
+    a = torch.eye(n, dtype=dtype, device=any_device).repeat(3, 1, 1)
+    a[0, -2:, -2:] = 0.9 * torch.finfo(dtype).max * a.new_tensor([[1, 1], [-1, 1]])
+    a[1, 1, 1] = torch.inf
+    a.requires_grad_(wants_gradient)
+    ones = torch.ones(n, 1, dtype=dtype, device=any_device)
+    solutions = trilith.solve(a, ones), trilith.solve(a, ones.mT, left=False).mT, trilith.inv(a).sum(-1, keepdim=True)
+    for x in solutions:
+        assert x[0, -2:].isnan().all()
+        assert x[1:, :, 0].tolist() == [[1, 0] + [1] * (n - 2), [1] * n]
+
+
 def test_a_pivot_that_names_no_row_gives_nan(any_device):
     factors, pivots = trilith.lu_factor(normal(4, 6, 6, device=any_device))
     pivots[0, 2], pivots[1, 5], pivots[2, 0] = 0, 7, -(2**31)
