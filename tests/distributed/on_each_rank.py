@@ -343,6 +343,8 @@ def check_a_plain_tensor_that_differs_among_ranks_is_refused():
     changes = [b.flip(0), b.flip(1), 2 * b, b + 1e-9 * one_hot[:, None], b.masked_fill(b == b[0, 0], math.nan)]
     for call in [
         *(partial(trilith.solve_spd, a, changed if is_last else b) for changed in changes),
+        partial(trilith.solve_spd, a, torch.stack([one_hot, one_hot + math.inf], 1)),
+        partial(trilith.solve_spd, a, one_hot.new_full((n,), math.nan if is_last else 0)),
         partial(trilith.cholesky_solve, 1e308 * one_hot[:, None], a),
         partial(trilith.gaussian_log_prob, one_hot, a),
         partial(trilith.gaussian_log_prob, one_hot, a, mean=b[:, 0]),

@@ -55,9 +55,10 @@ def agree_on_values(grid: Grid, plain: Tensor) -> None:
 
 def _checksum(plain: Tensor) -> Tensor:
     """The largest magnitude; and in units of that, a sum with irregular weights, and the norm."""
-    x = plain.detach().nan_to_num()
+    x = plain.detach().nan_to_num(0, 0, 0)
     largest = torch.linalg.vector_norm(x, torch.inf).clamp_(min=torch.finfo(x.dtype).tiny)
-    norm = torch.linalg.vector_norm(x.div_(largest))
+    x.div_(largest).masked_fill_(~plain.isfinite(), 2)  # unlike any other entry, but too small to hide the others
+    norm = torch.linalg.vector_norm(x)
     while x.ndim:
         places = torch.arange(x.shape[-1], dtype=torch.float64, device=x.device)
         x = x.mul_(places.add_(x.ndim).square_().sin_()).sum(-1)
