@@ -68,6 +68,12 @@ def test_a_cpu_that_may_round_float32_products_loses_no_digit(entry):
     assert_near(call.outcome(), expected)
 
 
+@pytest.mark.usefixtures("medium_precision")
+def test_nor_does_it_round_float16_to_bfloat16():
+    x = torch.full((1, 1), 1 + 2**-10, dtype=torch.half)
+    assert trilith.matmul(x, x, out_dtype=torch.float32).item() == (1 + 2**-10) ** 2
+
+
 def by_member(call):
     """Of each result that has one, the part for each member of the batch."""
     outcome = call.outcome()

@@ -68,7 +68,8 @@ def _finished_sums(product: Product) -> Tensor:
 def _may_be_rounded(factor: Tensor) -> bool:
     """`set_float32_matmul_precision` lets a CPU round it to BF16 or TF32. That is global, and so not ours to unset."""
     settings: Any = torch.backends.mkldnn
-    return factor.is_cpu and factor.dtype == torch.float32 and settings.matmul.fp32_precision in ("bf16", "tf32")
+    has_more_digits = factor.dtype in (torch.float32, torch.float16)  # float16 is multiplied as float32
+    return factor.is_cpu and has_more_digits and settings.matmul.fp32_precision in ("bf16", "tf32")
 
 
 def _product_of(a: Tensor, b: Tensor, a_triangle: str | None) -> Tensor:
