@@ -50,10 +50,13 @@ def test_tf32_flags_and_autocast_change_no_bit(quick_device, request, entry):
 def medium_precision(monkeypatch):
     """What `set_float32_matmul_precision("medium")` sets for the CPU, and what one with AMX then does."""
 
-    def rounding(*factors):
-        return torch.matmul(*(x.bfloat16().float() if x.dtype == torch.float32 else x for x in factors))
+    def rounding(multiply):
+        return lambda *given: multiply(
+            *(x.bfloat16().float() if getattr(x, "dtype", None) == torch.float32 else x for x in given)
+        )
 
-    monkeypatch.setattr(torch.Tensor, "__matmul__", rounding)
+    monkeypatch.setattr(torch.Tensor, "__matmul__", rounding(torch.matmul))
+    monkeypatch.setattr(torch, "einsum", rounding(torch.einsum))
     settings = torch.backends.mkldnn.matmul
     before, settings.fp32_precision = settings.fp32_precision, "bf16"
     yield
@@ -72,6 +75,13 @@ def test_a_cpu_that_may_round_float32_products_loses_no_digit(entry):
 def test_nor_does_it_round_float16_to_bfloat16():
     x = torch.full((1, 1), 1 + 2**-10, dtype=torch.half)
     assert trilith.matmul(x, x, out_dtype=torch.float32).item() == (1 + 2**-10) ** 2
+
+
+@pytest.mark.usefixtures("medium_precision")
+def test_nor_the_products_in_attention():
+    q, k, v = torch.randn(3, 1, 5, 2, 16)
+    exact = torch.nn.functional.scaled_dot_product_attention(*(x.double().transpose(1, 2) for x in (q, k, v)))
+    torch.testing.assert_close(trilith.nn.attention(q, k, v), exact.transpose(1, 2).float())
 
 
 def by_member(call):

@@ -1,6 +1,7 @@
 """Element types, and the GPUs that have them."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -30,6 +31,15 @@ def check_device_supports(device: DeviceInfo, dtypes: Iterable[torch.dtype]) -> 
 def sum_type(dtype: torch.dtype) -> torch.dtype:
     """What sums of this type are made in."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def unrounded_type(factor: torch.Tensor) -> torch.dtype:
+    """What PyTorch should multiply it in. `set_float32_matmul_precision` lets a CPU round float32 to BF16 or TF32."""
+    settings: Any = torch.backends.mkldnn
+    has_more_digits = factor.dtype in (torch.float32, torch.float16)
+    if factor.is_cpu and has_more_digits and settings.matmul.fp32_precision in ("bf16", "tf32"):
+        return torch.float64  # the setting is global, and so not ours to unset
+    return sum_type(factor.dtype)
 
 
 def power_of_two_below(x: torch.Tensor) -> torch.Tensor:

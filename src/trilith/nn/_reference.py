@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trilith._ops.gemm.reference import ACTIVATION_FORMULAS, rounded_to, times
 from trilith._tensor.checks import Term
+from trilith._tensor.dtypes import unrounded_type
 
 QUANTIZED_TYPE = torch.float8_e4m3fn
 LARGEST_QUANTIZED = torch.finfo(QUANTIZED_TYPE).max
@@ -120,10 +121,10 @@ def attention(
     valid: Tensor | None = None,
     out_scale: Term = None,
 ) -> list[Tensor]:
-    """Logits and probabilities are float32."""
-    key_heads = k.shape[-2]
-    groups = q.float().unflatten(-2, (key_heads, q.shape[-2] // max(key_heads, 1)))
-    k, v = k.float(), v.float()
+    """Logits and probabilities are at least float32."""
+    key_heads, wide = k.shape[-2], unrounded_type(q)
+    groups = q.to(wide).unflatten(-2, (key_heads, q.shape[-2] // max(key_heads, 1)))
+    k, v = k.to(wide), v.to(wide)
     with torch.autocast(q.device.type, enabled=False):
         logits = torch.einsum("...qhgd,...khd->...hgqk", groups, k) * scale
         if valid is None:
@@ -134,7 +135,7 @@ def attention(
             weights = logits.where(seen, -torch.inf).softmax(-1).where(seen, 0)
             v = v.where(counts[..., None, None], 0)
         mixed = torch.einsum("...hgqk,...khd->...qhgd", weights, v)
-    return [_stored(mixed.flatten(-3, -2), out_scale, dtype)]
+    return [_stored(mixed.flatten(-3, -2).float(), out_scale, dtype)]
 
 
 def _normalising(rows: Tensor, eps: float, is_centred: bool) -> tuple[Tensor, Tensor]:

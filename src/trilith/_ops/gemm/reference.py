@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from trilith._ops.gemm.product import GATED_ACTIVATIONS, Product
 from trilith._tensor.checks import Term
-from trilith._tensor.dtypes import sum_type
+from trilith._tensor.dtypes import sum_type, unrounded_type
 from trilith._tensor.layouts import distinct_members
 
 ACTIVATION_FORMULAS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -49,8 +49,7 @@ def _filled_out(a: Tensor, structure: str | None) -> Tensor:
 
 
 def _finished_sums(product: Product) -> Tensor:
-    wide = sum_type(product.dtype)
-    exact = torch.float64 if _may_be_rounded(product.a) else wide
+    wide, exact = sum_type(product.dtype), unrounded_type(product.a)
     with torch.autocast(product.a.device.type, enabled=False):
         values = _product_of(product.a.to(exact), product.b.to(exact), product.a_triangle).to(wide)
     values = times(times(times(values, product.alpha), product.row_scale), product.column_scale)
@@ -63,13 +62,6 @@ def _finished_sums(product: Product) -> Tensor:
         values = ACTIVATION_FORMULAS[product.activation](values)
     values = _plus_addend(times(values, product.gate), product.alpha, product.beta, product.addend)
     return values if product.out_scale is None else values / _as_tensor(product.out_scale, values)
-
-
-def _may_be_rounded(factor: Tensor) -> bool:
-    """`set_float32_matmul_precision` lets a CPU round it to BF16 or TF32. That is global, and so not ours to unset."""
-    settings: Any = torch.backends.mkldnn
-    has_more_digits = factor.dtype in (torch.float32, torch.float16)  # float16 is multiplied as float32
-    return factor.is_cpu and has_more_digits and settings.matmul.fp32_precision in ("bf16", "tf32")
 
 
 def _product_of(a: Tensor, b: Tensor, a_triangle: str | None) -> Tensor:
