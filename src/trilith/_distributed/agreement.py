@@ -41,9 +41,7 @@ def agree_on_values(grid: Grid, plain: Tensor) -> None:
     """Raise on every rank unless all have the same values. Each rank reads only some rows of its own."""
     if grid.size == 1 or not plain.numel():
         return
-    table = torch.zeros(grid.size, 3, dtype=torch.float64, device=plain.device)
-    table[grid.rank] = _checksum(plain)
-    checksums, slack = grid.summed(table).tolist(), _ROUNDINGS * torch.finfo(plain.dtype).eps
+    checksums, slack = grid.gathered(_checksum(plain).double()).tolist(), _ROUNDINGS * torch.finfo(plain.dtype).eps
     largest, total, norm = checksums[0]
     for rank, (its_largest, its_total, _) in enumerate(checksums):
         if abs(its_largest - largest) > slack * largest or abs(its_total - total) > slack * norm:
@@ -66,10 +64,8 @@ def _checksum(plain: Tensor) -> Tensor:
 
 
 def _gathered(grid: Grid, text: str, device: torch.device) -> list[str]:
-    table = torch.zeros(grid.size, _MAX_BYTES, dtype=torch.int32, device="cpu")
-    codes = list(text.encode()[:_MAX_BYTES])
-    table[grid.rank, : len(codes)] = table.new_tensor(codes)
-    return [bytes(row).rstrip(b"\0").decode(errors="replace") for row in grid.summed(table.to(device)).tolist()]
+    codes = torch.tensor(list(text.encode()[:_MAX_BYTES].ljust(_MAX_BYTES, b"\0")), dtype=torch.int32, device=device)
+    return [bytes(row).rstrip(b"\0").decode(errors="replace") for row in grid.gathered(codes).tolist()]
 
 
 def _described(value: Any) -> str:
