@@ -46,7 +46,7 @@ def gemm_batched(
     update = checked_update(firsts, shape, c[0] if c else None, alpha, beta, precision, out_dtype, c_name)
     is_plain = is_plain_call(*a, *b, *(c or ()), update.alpha, update.beta)
     if c:
-        _check_outputs(a, b, c, update)
+        _check_outputs(a, b, c, update, is_plain or all(map(has_addresses, (*a, *b, *c))))
 
     if is_plain and launcher.current.runs_kernels_on(a[0]) and all(map(_share_strides, (a, b, c or a))):
         results = c or list(a[0].new_empty((len(a), *shape), dtype=update.dtype))
@@ -78,13 +78,12 @@ def _as_matrices(name: str, given: Sequence[Array], a_list: Sequence[Array]) -> 
     return matrices
 
 
-def _check_outputs(a: list[Tensor], b: list[Tensor], c: list[Tensor], update: Update) -> None:
+def _check_outputs(a: list[Tensor], b: list[Tensor], c: list[Tensor], update: Update, may_overlap: bool) -> None:
     for index, matrix in enumerate(c):
         check_apart(
             [Output(f"c_list[{index}]", matrix, matrix.shape)], {"alpha": update.alpha, "beta": update.beta}, {}
         )
-    matrices = [*c, *a, *b]
-    if all(map(has_addresses, matrices)) and (pair := next(overlapping_pairs(matrices, written=len(c)), None)):
+    if may_overlap and (pair := next(overlapping_pairs([*c, *a, *b], written=len(c)), None)):
         one, other = (f"{'cab'[index // len(c)]}_list[{index % len(c)}]" for index in pair)
         raise ArgumentError(f"{one} overlaps {other}, but needs memory of its own")
 

@@ -48,5 +48,6 @@ def reference(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The factors, pivots and info."""
     factors, pivots, info = torch.linalg.lu_factor_ex(A)
     diagonal = factors.diagonal(dim1=-2, dim2=-1)
-    diagonal.masked_fill_(diagonal.isinf() & A.isfinite().all(-2), torch.nan)
+    if (is_infinite := diagonal.isinf()).any():
+        diagonal.masked_fill_(is_infinite & A.isfinite().all(-2), torch.nan)
     return factors, pivots, info
