@@ -97,7 +97,7 @@ def _in_block(batch: int, n: int, dtype: torch.dtype, device: DeviceInfo) -> Pla
 
 
 def _choose_schedule(batch: int, n: int, dtype: torch.dtype, device: DeviceInfo) -> TileSchedule:
-    group = tile_graph.group_of(batch, n)
+    group = tile_graph.group_of(batch, n * dtype.itemsize // 4)  # in L2, a row of FP64 counts twice
     # Halfway through, each column of tiles reads a quarter of the matrix.
     raster = tile_graph.raster_width(group * n**2 / 4 * dtype.itemsize, device)
     load = _work_over_chain(batch, n, device)
