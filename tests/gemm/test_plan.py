@@ -143,7 +143,7 @@ def test_the_depth_is_split_only_where_tiles_are_too_few():
 @pytest.mark.parametrize(("rows", "uses_pdl"), [(10, True), (50, False)])
 def test_gathering_starts_early_only_if_it_has_few_sums(monkeypatch, rows, uses_pdl):
     monkeypatch.setattr(launcher, "current", recorder := Recorder("sm_90"))
-    trilith.linear(torch.empty(rows, 4096, dtype=torch.half), torch.empty(1024, 4096, dtype=torch.half))
+    trilith.matmul(torch.empty(rows, 4096, dtype=torch.half), torch.empty(4096, 1024, dtype=torch.half))
     (product,) = (kernel for kernel in recorder.kernels if kernel.function.__name__ == "product_kernel")
     assert len(recorder.kernels) == 2
     assert ("launch_dependents" in compile_for(product, ARCHITECTURES["sm_90"]).ptx) == uses_pdl

@@ -6,11 +6,13 @@ import random as picking
 
 import pytest
 import torch
+from support.emulator import Emulator
 from support.products import FP8, assert_rounded_once, plan_like, random, scattered, type_name, whole_numbers
 
 import trilith
 from trilith._jit import launcher
 from trilith._ops.gemm import sm90_plan
+from trilith._ops.gemm.product import Sizes
 
 H100 = trilith.device_info("sm_90")
 
@@ -25,7 +27,7 @@ def hopper(device):
 def hopper_plan(dtype, device, rows=64, columns=128, split_k=1, precision="full"):
     plan, tile = plan_like(4096, 4096, 4096, dtype, device, precision=precision), (rows, columns, 128 // dtype.itemsize)
     stages = sm90_plan.stages(tile, launcher.current.describe(0))
-    return dataclasses.replace(plan, tile=tile, stages=stages, split_k=split_k)
+    return dataclasses.replace(plan, tile=tile, warps=sm90_plan.warps(tile), stages=stages, split_k=split_k)
 
 
 def operands(m, n, k, dtype, device):
@@ -91,12 +93,38 @@ def test_both_kernels_take_a_factor_that_underflows_for_zero(hopper):
         assert torch.equal(trilith.linear(x, laid_out, residual=residual, beta=1e-50, plan=plan), x @ weight.T)
 
 
-@pytest.mark.parametrize("rows", [64, 176])
-def test_a_sm90_plan_also_serves_other_operands(hopper, rows):
-    (x, weight), plan = operands(100, 130, 128, torch.half, hopper), hopper_plan(torch.half, hopper, rows, 256)
+@pytest.mark.parametrize("tile", [(16, 64), (64, 256), (176, 256)])
+def test_a_sm90_plan_also_serves_other_operands(hopper, tile):
+    (x, weight), plan = operands(100, 130, 128, torch.half, hopper), hopper_plan(torch.half, hopper, *tile)
     batch = x.view(2, 50, 128), weight.view(2, 65, 128).mT
     for a, b in ((x, weight.T.contiguous()), (x[:, 1:], weight.T[1:]), batch):
         assert torch.equal(trilith.matmul(a, b, plan=plan), a @ b)
+
+
+@pytest.fixture
+def with_all_sms(hopper, monkeypatch, seed):
+    if hopper.type == "cpu":
+        monkeypatch.setattr(launcher, "current", Emulator(H100, seed))
+    return hopper
+
+
+@pytest.mark.parametrize(("rows", "columns", "split_k"), [(16, 64, 4), (80, 64, 3), (64, 128, 2)])
+def test_a_cluster_adds_up_its_parts_and_finishes_them(with_all_sms, rows, columns, split_k):
+    plan = hopper_plan(torch.half, with_all_sms, rows, columns, split_k)
+    for m, n, k in (rows - 6, 72, 64), (rows + 9, 136, 392):
+        assert sm90_plan.adds_in_cluster(plan.tile, split_k, plan.stages, Sizes(m, n, k, 1), H100)
+        x, weight = operands(m, n, k, torch.half, with_all_sms)
+        bias, out = (whole_numbers(*shape, dtype=torch.float32, device=with_all_sms) for shape in ((n,), (m, n)))
+        exact = (x.float() @ weight.float().T + bias).relu() + out
+        trilith.linear(x, weight, bias, activation="relu", residual=out, out_dtype=out.dtype, plan=plan, out=out)
+        assert torch.equal(out, exact)
+
+
+def test_a_thin_and_deep_product_is_one_launch(monkeypatch):
+    monkeypatch.setattr(launcher, "current", emulator := Emulator(H100))
+    x, weight = operands(3, 512, 2048, torch.half, "cpu")
+    assert torch.equal(trilith.linear(x, weight, out_dtype=torch.float32), x.float() @ weight.float().T)
+    assert [launch.cluster > 1 for launch in emulator.launches] == [True]
 
 
 FAULTS = {
@@ -104,7 +132,7 @@ FAULTS = {
     "a stage released too early": ("wgmma_wait_group<kSubtiles>();", "wgmma_wait_group<2 * kSubtiles>();"),
     "no wait for the last product": ("  }\n  wgmma_wait_group<0>();", "  }"),
     "no wait for the staging buffer": ("i % 4];\n  }\n  __syncwarp();", "i % 4];\n  }"),
-    "shifted rows stored twice": ("row >= task.first_owned_row && row < rows", "row < rows"),
+    "shifted rows stored twice": ("row >= task.first_owned_row && row < end", "row < end"),
 }
 
 

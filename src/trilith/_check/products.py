@@ -94,6 +94,7 @@ PRODUCTS = (
     *(_long_sums(dtype) for dtype in (float64, float32, bfloat16)),
     *(_product(131, 77, 203, dtype) for dtype in (float64, float32, float16, bfloat16)),
     *(_layer(*size, dtype) for dtype in (float16, bfloat16, float8) for size in ((10, 200, 4112), (531, 2056, 528))),
+    _layer(10, 1000, 2064, bfloat16),  # on Hopper, clusters split it
     Case(
         "linear, with a scale for each row",
         ours=lambda x, weight, rows, columns: linear(x, weight, x_scale=rows, weight_scale=columns, out_dtype=bfloat16),

@@ -95,7 +95,7 @@ def _can_run(plan: GemmPlan, device: DeviceInfo) -> bool:
         return False
     if plan._kernel is GemmKernel.SM90:
         tiles = sm90_plan.tiles(plan.dtype, plan.precision, device)
-        is_known = plan.warps == sm90_plan.WARPS and plan.tile in tiles
+        is_known = plan.warps == sm90_plan.warps(plan.tile) and plan.tile in tiles
         return is_known and plan.stages <= sm90_plan.stages(plan.tile, device)
     arithmetic = arithmetic_of(plan.dtype, plan.precision, plan._planes, device)
     return (
@@ -144,10 +144,11 @@ def choose_plan(
 def _sm90_plan(
     tiles: list[Tile], sizes: Sizes, dtype: torch.dtype, precision: Precision, device: DeviceInfo
 ) -> GemmPlan:
-    candidates = ((tile, parts) for tile in tiles for parts in _splits(tile, sizes, device))
-    tile, parts = min(candidates, key=lambda candidate: sm90_plan.clocks(candidate[0], candidate[1], sizes, device))
-    stages = sm90_plan.stages(tile, device)
-    return GemmPlan(tile, sm90_plan.WARPS, stages, parts, dtype, precision, 0, device.capability, GemmKernel.SM90)
+    has_terms = sm90_plan.sums_in_registers(dtype, precision, device)
+    candidates = ((tile, parts) for tile in tiles for parts in _splits(tile, sizes, device, sm90_plan.CLUSTER_SPLITS))
+    tile, parts = min(candidates, key=lambda each: sm90_plan.clocks(each[0], each[1], sizes, has_terms, device))
+    warps, stages = sm90_plan.warps(tile), sm90_plan.stages(tile, device)
+    return GemmPlan(tile, warps, stages, parts, dtype, precision, 0, device.capability, GemmKernel.SM90)
 
 
 @functools.cache
@@ -215,8 +216,9 @@ def _planes_for(sizes: Sizes, precision: Precision, device: DeviceInfo) -> int:
     return _PLANES[precision]
 
 
-def _splits(tile: Tile, sizes: Sizes, device: DeviceInfo) -> list[int]:
-    """No split, or as many parts as give each SM one or two."""
+def _splits(tile: Tile, sizes: Sizes, device: DeviceInfo, others: tuple[int, ...] = ()) -> list[int]:
+    """No split, as many parts as give each SM one or two, or any of the `others` that are fewer."""
     most = min(sizes.k // (_MIN_STEPS_IN_A_PART * tile[2]), _MAX_PARTS)
     tiles = max(1, sizes.tiles(*tile[:2]))
-    return [max(1, min(each * device.sm_count // tiles, most)) for each in (0, 1, 2)]
+    usual = [max(1, min(each * device.sm_count // tiles, most)) for each in (0, 1, 2)]
+    return [*usual, *(parts for parts in others if parts < usual[1])]

@@ -20,6 +20,7 @@ from trilith._ops.gemm.packing import EXACT_PLANES, NOT_PACKED, in_float_vectors
 from trilith._ops.gemm.plan import GemmPlan, Layout, choose_plan, plan_from
 from trilith._ops.gemm.product import GATED_ACTIVATIONS, TERMS, USUAL_SUMMING, GemmKernel, Product, Sizes, Summing
 from trilith._ops.gemm.sm90_launch import sm90_launch, suits_sm90
+from trilith._ops.gemm.sm90_plan import adds_in_cluster
 from trilith._ops.gemm.strided_launch import is_transposed, strided_kernels, strided_program
 from trilith._ops.gemm.strided_plan import can_take, least_parts
 from trilith._ops.gemm.tiling import RESERVED_SHARED_BYTES
@@ -129,16 +130,20 @@ def _program_of(problem: Problem, sizes: Sizes, plan: GemmPlan, device: DeviceIn
         problem = in_float_vectors(problem)
         packed = pack(problem, plan._planes, uses_pdl(device))
     sums = Workspace()
-    partial_sums = _partial_sums(sums, sizes, plan) if plan.split_k > 1 else ABSENT
+    in_cluster = plan._kernel is GemmKernel.SM90 and adds_in_cluster(
+        plan.tile, plan.split_k, plan.stages, sizes, device
+    )
+    leaves_parts = plan.split_k > 1 and not in_cluster
+    partial_sums = _partial_sums(sums, sizes, plan) if leaves_parts else ABSENT
 
     kernels: list[Launch | TritonLaunch] = [*packed.kernels]
     if plan._kernel is GemmKernel.SM90:
         interleave = 2 if problem.epilogue.is_gated else 1
-        stored = problem._replace(out=partial_sums, epilogue=Epilogue()) if plan.split_k > 1 else problem
+        stored = problem._replace(out=partial_sums, epilogue=Epilogue()) if leaves_parts else problem
         kernels.append(sm90_launch(stored, interleave, sizes, plan, device))
     else:
         kernels.append(_product_launch(problem, packed.planes, partial_sums, sizes, plan, device))
-    if plan.split_k > 1:
+    if leaves_parts:
         programs = sizes.tiles(REDUCED_ROWS.value, REDUCED_COLUMNS.value)
         arguments = problem._replace(a=None, b=None), partial_sums, Count(plan.split_k), _is_small(plan)
         kernels.append(triton_launch(split_k_reduce_kernel, programs, *arguments, uses_pdl(device), None))

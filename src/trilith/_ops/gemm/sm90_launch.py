@@ -11,7 +11,7 @@ from trilith._ops.gemm.cuda_arguments import CudaEpilogue, epilogue_of
 from trilith._ops.gemm.kernels.product import Problem
 from trilith._ops.gemm.plan import GemmPlan
 from trilith._ops.gemm.product import TERMS, Sizes
-from trilith._ops.gemm.sm90_plan import shared_bytes, sums_in_registers
+from trilith._ops.gemm.sm90_plan import adds_in_cluster, shared_bytes, sums_in_registers
 from trilith._tensor.folding import Matrices
 
 _SOURCE = "_ops/gemm/kernels/sm90.cu"
@@ -52,7 +52,10 @@ def sm90_launch(problem: Problem, interleave: int, sizes: Sizes, plan: GemmPlan,
     is_in_runs = sizes.n % _RUN_SUMS == 0
     fields, of_epilogue = epilogue_of(problem, 1, lambda term: is_in_runs and _has_dense_rows(term, run))
     shared = shared_bytes(rows, columns, plan.stages)
+    parts = plan.split_k if adds_in_cluster(plan.tile, plan.split_k, plan.stages, sizes, device) else 1
     defines = {
+        "CLUSTER_PARTS": parts,
+        "THREADS": WARP * plan.warps,
         "TILE_ROWS": rows,
         "TILE_COLUMNS": columns,
         "STAGES": plan.stages,
@@ -69,7 +72,7 @@ def sm90_launch(problem: Problem, interleave: int, sizes: Sizes, plan: GemmPlan,
     b = interleaved_map(problem.b, (sizes.n, sizes.k), (columns, step), interleave)
     tasks = sizes.tiles(rows, columns) * plan.split_k
     kernel = Kernel(_SOURCE, "gemm_sm90", tuple(defines.items()), uses_pdl=True, records=(Sm90Gemm,))
-    launch = Launch(kernel, min(tasks, device.sm_count), WARP * plan.warps, shared)
+    launch = Launch(kernel, min(tasks, device.sm_count), WARP * plan.warps, shared, cluster=parts)
     return launch.given(Sm90Gemm(a, b, sizes.m, sizes.n, sizes.k, plan.split_k, tasks, fields))
 
 

@@ -1,5 +1,6 @@
 // Hopper's warp-specialised, persistent GEMM of 8- or 16-bit operands. One producer thread fills a pipeline by TMA.
 // Two consumer warpgroups run wgmma on it, each at its own pace: one adds or stores while the other multiplies.
+// The narrowest tiles have only one.
 //
 // The tensor core computes the tile's transpose. Its free side is then the rows, which may be any multiple of 8.
 #include "_kernels/pipeline.cuh"
@@ -66,10 +67,16 @@ constexpr int kRows = TILE_ROWS, kColumns = TILE_COLUMNS;
 constexpr int kStep = sizeof(Line) / sizeof(A_ENTRY), kBandTiles = 8;
 constexpr int kInterleave = INTERLEAVE;  // with 2, b's lines come in turn from its two halves
 
-constexpr int kWarpgroup = 128, kConsumerWarps = 8;
+constexpr int kClusterParts = CLUSTER_PARTS;  // past 1, a tile's split-K parts are a cluster, which has no other tile
+
+constexpr int kWarpgroup = 128, kConsumerWarps = kColumns > 64 ? 8 : 4;
+constexpr bool kMovesRegisters = kConsumerWarps == 8;  // for which the producer needs a whole warpgroup
 constexpr int kWarpColumns = kColumns / kConsumerWarps;
 constexpr int kSubtiles = kWarpColumns / 16;  // the products that a warpgroup makes at each step
 using Sums = float[kSubtiles][kRows / 2];
+
+constexpr int kOwnGroups = (kRows / 8 + kClusterParts - 1) / kClusterParts;  // of eight rows, which one part stores
+using OwnSums = float[kSubtiles][4 * kOwnGroups];
 
 struct Sm90Gemm { FIELDS_OF(Sm90Gemm, a, b, rows, columns, depth, split_k, tasks, epilogue); };
 
@@ -83,6 +90,7 @@ using Staging = Run<float, kRunSums>[8][kWarpColumns / kRunSums + 1];
 struct SharedStorage {
   Pipeline<Stage, int> pipeline;
   Staging staging[kConsumerWarps];
+  Mbarrier has_parts;
 };
 static_assert(sizeof(SharedStorage) == SHARED_BYTES);
 
@@ -106,12 +114,18 @@ struct WorkTile {
     first_step = part * share;
     end_step = min(steps, first_step + share);
   }
+
+  // The test always holds. Without it ptxas would put the divisions above after the wait.
+  void await_earlier_work() const {
+    if ((first_row | first_column | first_step | end_step) >= 0) pdl_wait();
+  }
 };
 
 inline void produce(const Sm90Gemm& arguments, SharedStorage& shared) {
   PipelineState state{shared.pipeline};
   for (int number = blockIdx.x; number < arguments.tasks; number += gridDim.x) {
     const WorkTile task(arguments, number);
+    task.await_earlier_work();
     for (int step = task.first_step; step < task.end_step; ++step, state.advance()) {
       Stage& stage = state.stage();
       state.producer_acquire();
@@ -161,7 +175,35 @@ inline void sum_in_registers(Sums& sums, const WorkTile& task, PipelineState& st
   }
 }
 
-inline void write_staging(Staging& staging, const Sums& sums, int first_row) {
+// Each part gets the others' sums for its own rows, in the room of its stages, and adds them up in order.
+inline void reduce_in_cluster(OwnSums& own, const Sums& sums, int part, SharedStorage& shared) {
+  using Inbox = Run<float, 4>[kClusterParts][kOwnGroups][kSubtiles][kConsumerWarps * kWarp];
+  static_assert(kClusterParts == 1 || sizeof(Inbox) <= sizeof shared.pipeline.stages);
+  Inbox& inbox = reinterpret_cast<Inbox&>(shared.pipeline.stages);
+  const int groups = min(kOwnGroups, max(0, kRows / 8 - part * kOwnGroups));
+  if (threadIdx.x == 0) shared.has_parts.arrive_expect_tx((kClusterParts - 1) * groups * sizeof inbox[0][0]);
+  cluster_sync();
+  UNROLLED for (int turn = 0; turn < kClusterParts * kOwnGroups; ++turn) {
+    const int owner = turn % kClusterParts, place = turn / kClusterParts, first = 4 * (owner * kOwnGroups + place);
+    if (first >= kRows / 2) continue;
+    UNROLLED for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+      const auto bits = [&](int i) { return unsigned(__float_as_int(sums[subtile][first + i])); };
+      uint4& to = reinterpret_cast<uint4&>(inbox[part][place][subtile][threadIdx.x]);
+      const uint4 word = {bits(0), bits(1), bits(2), bits(3)};
+      if (owner == part) to = word;
+      else shared.has_parts.st_async(owner, &to, word);
+    }
+  }
+  shared.has_parts.wait_for_cluster(0);
+  UNROLLED for (int subtile = 0; subtile < kSubtiles; ++subtile)
+    UNROLLED for (int place = 0; place < kOwnGroups; ++place)
+      UNROLLED for (int from = 0; from < kClusterParts; ++from) {
+        const Run<float, 4> terms = inbox[from][place][subtile][threadIdx.x];
+        UNROLLED for (int i = 0; i < 4; ++i) own[subtile][4 * place + i] += terms.at[i];
+      }
+}
+
+inline void write_staging(Staging& staging, const OwnSums& sums, int first_row) {
   __syncwarp();
   UNROLLED for (int i = 0; i < 4 * kSubtiles; ++i) {
     const int subtile = i / 4, half = i / 2 % 2, row = lane() % 4 * 2 + i % 2;
@@ -172,54 +214,90 @@ inline void write_staging(Staging& staging, const Sums& sums, int first_row) {
 }
 
 // At each pass a lane takes one run from the staging buffer. Its row's terms were asked for some passes before.
-inline void store_sums(const Sums& sums, const WorkTile& task, const Sm90Gemm& arguments, Staging& staging, int warp) {
-  constexpr int kRowLanes = kWarpColumns / kRunSums, kPassRows = kWarp / kRowLanes, kPasses = kRows / kPassRows;
-  constexpr int kLead = sizeof(EpilogueColumns::RowTerms::addends) > 8 ? 4 : 8;  // as many as registers allow
-  const int lane_row = threadIdx.x % kWarp / kRowLanes, run = threadIdx.x % kRowLanes, rows = arguments.rows;
-  const int first_column = task.first_column + warp * kWarpColumns + run * kRunSums;
-  const EpilogueColumns columns(arguments.epilogue, first_column, arguments.columns);
-  const auto row_at = [&](int pass) { return task.first_row + pass * kPassRows + lane_row; };
-  const Index first_stored = task.part * rows + row_at(0);
-
+class TileStore {
+  static constexpr int kRowLanes = kWarpColumns / kRunSums, kPassRows = kWarp / kRowLanes;
+  static constexpr int kPasses = 8 * kOwnGroups / kPassRows;
+  static constexpr int kLead = sizeof(EpilogueColumns::RowTerms::addends) > 8 ? 4 : 8;  // as many as registers allow
+  static constexpr int kAhead = 2;  // passes, whose way through the staging buffer is then hidden
+  const WorkTile& task;
+  const int lane_row = lane() / kRowLanes, run = lane() % kRowLanes;
+  const int rows, first_row = task.first_row + (kClusterParts > 1 ? task.part * 8 * kOwnGroups : 0) + lane_row;
+  const EpilogueColumns columns;
   EpilogueColumns::RowTerms terms[kPasses];
-  UNROLLED for (int pass = -kLead; pass < kPasses; ++pass) {
-    if (pass + kLead < kPasses) terms[pass + kLead] = columns.fetch(min(row_at(pass + kLead), rows - 1));
-    if (pass < 0) continue;
-    if (pass * kPassRows % 8 == 0) write_staging(staging, sums, pass * kPassRows);
-    const int row = row_at(pass);
-    const auto taken = staging[pass * kPassRows % 8 + lane_row][run];
-    columns.finish(first_stored + pass * kPassRows, row >= task.first_owned_row && row < rows, taken, terms[pass]);
+
+  void fetch(int pass) {
+    if (pass < kPasses) terms[pass] = columns.fetch(min(first_row + pass * kPassRows, rows - 1));
   }
-}
+
+ public:
+  TileStore(const WorkTile& task, const Sm90Gemm& arguments, int warp)
+      : task(task), rows(arguments.rows),
+        columns(arguments.epilogue, task.first_column + warp * kWarpColumns + run * kRunSums, arguments.columns) {
+    UNROLLED for (int pass = 0; pass < kLead; ++pass) fetch(pass);
+  }
+
+  void finish(const OwnSums& sums, Staging& staging) {
+    const int end = kClusterParts > 1 ? min(rows, task.first_row + kRows) : rows;
+    const Index first_stored = (kClusterParts > 1 ? 0 : task.part * rows) + first_row;
+    Run<float, kRunSums> runs[kPasses];
+    UNROLLED for (int pass = -kAhead; pass < kPasses; ++pass) {
+      if (const int next = pass + kAhead; next < kPasses) {
+        if (next * kPassRows % 8 == 0) write_staging(staging, sums, next * kPassRows);
+        runs[next] = staging[next * kPassRows % 8 + lane_row][run];
+      }
+      if (pass < 0) continue;
+      fetch(pass + kLead);
+      const int down = pass * kPassRows, row = first_row + down;
+      columns.finish(first_stored + down, row >= task.first_owned_row && row < end, runs[pass], terms[pass]);
+    }
+  }
+};
+
+// If there are registers for them, the epilogue's first terms come during the mainloop.
+constexpr bool kFetchesEarly = (kSubtiles + SUMS_IN_REGISTERS) * kRows / 2 <= 144;
 
 inline void consume(const Sm90Gemm& arguments, SharedStorage& shared, int warp) {
   PipelineState state{shared.pipeline};
   for (int number = blockIdx.x; number < arguments.tasks; number += gridDim.x) {
     const WorkTile task(arguments, number);
-    Sums sums = {};
-    if constexpr (SUMS_IN_REGISTERS) sum_in_registers(sums, task, state, warp);
-    else sum_in_tensor_core(sums, task, state, warp);
-    if (number + gridDim.x >= arguments.tasks) pdl_launch_dependents();
-    store_sums(sums, task, arguments, shared.staging[warp], warp);
+    task.await_earlier_work();
+    OwnSums own = {};
+    const auto multiply = [&](Sums& sums) {
+      if constexpr (SUMS_IN_REGISTERS) sum_in_registers(sums, task, state, warp);
+      else sum_in_tensor_core(sums, task, state, warp);
+      if (number + gridDim.x >= arguments.tasks) pdl_launch_dependents();
+    };
+    const auto sum = [&] {
+#if CLUSTER_PARTS > 1
+      Sums sums = {};
+      multiply(sums), reduce_in_cluster(own, sums, task.part, shared);
+#else
+      multiply(own);
+#endif
+    };
+    if (!kFetchesEarly) sum();
+    TileStore store(task, arguments, warp);
+    if (kFetchesEarly) sum();
+    store.finish(own, shared.staging[warp]);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(3 * kWarpgroup, 1) gemm_sm90(const __grid_constant__ Sm90Gemm arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm_sm90(const __grid_constant__ Sm90Gemm arguments) {
   SharedStorage& shared = shared_memory<SharedStorage>();
   const int warp = warp_in_block();
   const bool is_producer = threadIdx.x == kConsumerWarps * kWarp;
   if (is_producer) {
     arguments.a.prefetch(), arguments.b.prefetch();
-    shared.pipeline.init(kConsumerWarps);
+    shared.pipeline.init(kConsumerWarps), shared.has_parts.init(1);
   }
   __syncthreads();
-  pdl_wait();
 
   if (warp >= kConsumerWarps) {
-    setmaxnreg_dec<24>();
+    if constexpr (kMovesRegisters) setmaxnreg_dec<24>();
     if (is_producer) produce(arguments, shared);
+    if (kClusterParts > 1) cluster_sync();
   } else {
-    setmaxnreg_inc<240>();
+    if constexpr (kMovesRegisters) setmaxnreg_inc<240>();
     consume(arguments, shared, warp);
   }
 }
