@@ -1,8 +1,8 @@
 """Checks of the network's inputs, where the caller gives them as tensors."""
 
-import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,7 +60,7 @@ class Limits(NamedTuple):
         if noise.shape not in (shape, (1, *shape)) or not noise.is_floating_point():
             raise ArgumentError(f"noise is {_described(noise)}, but floats of shape {shape} are needed")
         noise = noise.reshape(shape).float()
-        if not all(map(math.isfinite, _range_of(noise))):
+        if not np.isfinite(noise.numpy(force=True)).all():
             raise ArgumentError("noise holds Inf or NaN, but finite numbers are needed")
         return noise
 

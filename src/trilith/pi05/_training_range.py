@@ -27,8 +27,10 @@ class TrainingRange(NamedTuple):
     def check(self, values: Floats, faults: Faults, fault: str = "far_state", name: str = "the state") -> None:
         """It is far if one column is far outside, or if all are outside."""
         low, high = self.low[: len(values)], self.high[: len(values)]
-        widths = np.maximum(high - low, _LEAST_WIDTH * _narrow_movement(high - low))
         outside = np.maximum(low - values, values - high)
+        if outside.max() <= 0:  # the usual case, in which the robot should not wait for the rest
+            return
+        widths = np.maximum(high - low, _LEAST_WIDTH * _narrow_movement(high - low))
         far = outside > _FAR * widths
         if len(values) >= _LEAST_COLUMNS and (outside > _JUST_OUTSIDE * widths).all():
             far[:] = True

@@ -62,7 +62,7 @@ class Translator(NamedTuple):
     def actions_for(self, request: Request, normalised: Floats) -> Floats:
         """Nothing is clipped, as in both references."""
         actions = self.action_scaling.restored(normalised[:, : request.action_size])
-        if request.state is not None:
+        if request.state is not None and self.relative_actions:
             columns = list(self.relative_actions)
             actions[:, columns] += request.state[columns]
         return (_aloha.actions_for_robot(actions) if self.converts_aloha else actions).astype(np.float32)

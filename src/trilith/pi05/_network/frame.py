@@ -20,7 +20,7 @@ class Frame:
         self.noise = self.table.new_zeros(chunk, ACTION_WIDTH)
         self.tokens = self.table.new_zeros(capacity, dtype=torch.int64)
         self.length = self.tokens.new_full((), self.rows)
-        self._mid_grey = self.table.new_full((), 255 / 2)  # with a number, the quotient would have the default type
+        self._black, self._mid_grey = self.table.new_tensor([-1, 255 / 2]).view(2, 1, 1, 1, 1)
         self._row_numbers = torch.arange(self.rows, device=storage.device)
         self._chunk_offsets = torch.arange(chunk, device=storage.device)
         self.is_held = self.noise.new_zeros(chunk, 1, dtype=torch.bool) if holds_actions else None
@@ -29,8 +29,11 @@ class Frame:
     def fill(self, images: Tensor, tokens: Tensor, noise: Tensor, held: Tensor | None = None) -> None:
         """This does not wait for the GPU."""
         if images.dtype == torch.uint8:
-            images = images.to(self.images.device, non_blocking=self.images.is_cuda).div(self._mid_grey).sub_(1)
-        for buffer, source in (self.images, images), (self.tokens[: len(tokens)], tokens), (self.noise, noise):
+            levels = images.to(self.images.device, non_blocking=self.images.is_cuda)
+            torch.addcdiv(self._black, levels, self._mid_grey, out=self.images)
+        else:
+            self.images.copy_(images, non_blocking=self.images.is_cuda)
+        for buffer, source in (self.tokens[: len(tokens)], tokens), (self.noise, noise):
             buffer.copy_(source, non_blocking=buffer.is_cuda)
         self.length.fill_(self.image_rows + len(tokens))
         if held is not None:
