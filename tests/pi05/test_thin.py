@@ -60,9 +60,9 @@ def test_queries_are_rotated_and_only_the_first_rows_of_the_caches_are_written(s
     assert_as_defined(rotated, storage)
 
 
-@pytest.mark.parametrize("rows", [1, 70])
-def test_geglu_is_stored_as_its_reader_takes_it(storage, rows):
-    gate_up, down = projection(192, 64, storage), projection(16, 96, storage)
+@pytest.mark.parametrize(("rows", "depth"), [(1, 64), (70, 64), (10, 3072)])
+def test_geglu_is_stored_as_its_reader_takes_it(storage, rows, depth):
+    gate_up, down = projection(192, depth, storage), projection(16, 96, storage)
     x = input_for(gate_up, rows)
     assert thin.gated(x, gate_up, down).dtype == down.input_dtype
     assert_as_defined(lambda: [thin.gated(x, gate_up, down)], storage)

@@ -105,11 +105,11 @@ def _rotated_queries(x: Tensor, weight: Tensor, table: Tensor) -> list[Tensor]:
 
 
 def _gated(x: Tensor, weight: Tensor) -> Tensor:
-    return thin.gated(x, _projection(weight), _projection(weight[::2].mT))
+    return thin.gated(x, _projection(torch.stack(weight.chunk(2), 1).flatten(0, 1)), _projection(weight[::2].mT))
 
 
 def _attended_with_fresh_keys(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    cache = Cache(k[:, 0], v[:, 0], torch.tensor(len(k), device=k.device), fresh_rows=_ROWS)
+    cache = Cache(k[:, 0], v[:, 0], torch.tensor(len(k), device=k.device), fresh_rows=len(q))
     return cache.attended(q.flatten(1), _projection(q[0])).view_as(q)
 
 
@@ -133,6 +133,9 @@ EXPERT = (
     _thin("rotated queries", _rotated_queries, _rotated, _TABLE),
     _thin("GeGLU", _gated, _geglu),
     _thin("partial sums", lambda x, weight: thin.partial_sums(x, _projection(weight)).sum(0), torch.clone),
-    _attention(_ROWS, 8, 531, 1, _HEAD, float16)._replace(name="attention to a cache", ours=_attended_with_fresh_keys),
+    *(
+        _attention(rows, 8, 531, 1, _HEAD, float16)._replace(name=name, ours=_attended_with_fresh_keys)
+        for name, rows in {"attention to a cache": _ROWS, "a long chunk's attention": 50}.items()
+    ),
     Case("FP8 saturation", _saturations, lambda _: torch.tensor([0, 1]), [_half(_ROWS, 1024)]),
 )

@@ -44,3 +44,16 @@ def prefetch(at: tl.tensor, wanted: tl.tensor) -> None:
     """Ask L2 for cache lines. It reads no value, so it may come before `pdl_wait`."""
     code: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.s32 $0, 0; }"
     tl.inline_asm_elementwise(code, "=r,l,r", [at, wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def prefetch_after(at: tl.tensor, earlier: tl.tensor) -> tl.tensor:
+    """The same, once the lines have come for which an `earlier` call returned this. It starts from zeros.
+
+    The wait is a dependence on a loaded word, which is not otherwise used. For one value the prefetch is left out.
+    """
+    code: tl.constexpr = (
+        "{ .reg .pred p; setp.ne.s32 p, $2, 0x5a17c3e9; mov.s32 $0, 0;"
+        "  @p prefetch.global.L2 [$1]; @p ld.volatile.global.L2::128B.s32 $0, [$1]; }"
+    )
+    return tl.inline_asm_elementwise(code, "=&r,l,r", [at, earlier], tl.int32, is_pure=False, pack=1)

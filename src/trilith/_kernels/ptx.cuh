@@ -104,12 +104,22 @@ inline void ldmatrix_x4(unsigned& first, unsigned& second, unsigned& third, unsi
 // These products are c (16x8) += a * b^T across a warp, for a depth of 16. Lane 4g + q brings the q-th
 // quarter of a's rows g (`top`) and g + 8 (`bottom`) and of b's row g. It holds columns 2q and 2q + 1
 // of c's rows g (c0, c1) and g + 8 (c2, c3).
-inline void mma(float& c0, float& c1, float& c2, float& c3,
-                const unsigned (&top)[2], const unsigned (&bottom)[2], const unsigned (&b)[2]) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)
-      : "r"(top[0]), "r"(bottom[0]), "r"(top[1]), "r"(bottom[1]), "r"(b[0]), "r"(b[1]));
+#define MMA_OF_PAIRS(types)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32"                        \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
+      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)                                     \
+      : "r"(top[0]), "r"(bottom[0]), "r"(top[1]), "r"(bottom[1]), "r"(b[0]), "r"(b[1]))
+
+template <class Entry = Half>
+void mma(float& c0, float& c1, float& c2, float& c3,
+         const unsigned (&top)[2], const unsigned (&bottom)[2], const unsigned (&b)[2]) {
+  MMA_OF_PAIRS("f16.f16");
+}
+
+template <>
+inline void mma<BFloat16>(float& c0, float& c1, float& c2, float& c3,
+                          const unsigned (&top)[2], const unsigned (&bottom)[2], const unsigned (&b)[2]) {
+  MMA_OF_PAIRS("bf16.bf16");
 }
 
 // In TF32, which ignores a float's last 13 bits, the depth is 8.

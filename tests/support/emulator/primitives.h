@@ -108,13 +108,6 @@ template <class T, class Finish> void for_each_sum(T* const (&sums)[4], const Fr
 
 inline float as_tf32(float x) { return __int_as_float(__float_as_int(x) & ~0x1fff); }
 
-inline void widen(float (&to)[4], const unsigned (&pairs)[2]) {
-  for (int i = 0; i < 2; ++i) {
-    const auto pair = std::bit_cast<HalfPair>(pairs[i]);
-    to[2 * i] = pair.x, to[2 * i + 1] = pair.y;
-  }
-}
-
 }  // namespace host
 
 #define __expf expf
@@ -204,10 +197,14 @@ inline void ldmatrix_x4(unsigned& first, unsigned& second, unsigned& third, unsi
   first = word(0), second = word(1), third = word(2), fourth = word(3);
 }
 
-inline void mma(float& c0, float& c1, float& c2, float& c3,
-                const unsigned (&top)[2], const unsigned (&bottom)[2], const unsigned (&b)[2]) {
+template <class Entry = Half>
+void mma(float& c0, float& c1, float& c2, float& c3,
+         const unsigned (&top)[2], const unsigned (&bottom)[2], const unsigned (&b)[2]) {
   host::Fragments<float> own;
-  host::widen(own.a[0], top), host::widen(own.a[1], bottom), host::widen(own.b, b);
+  for (int k = 0; k < 4; ++k) {
+    const auto entry = [k](auto& pairs) { return widen(std::bit_cast<Run<Entry, 4>>(pairs).at[k]); };
+    own.a[0][k] = entry(top), own.a[1][k] = entry(bottom), own.b[k] = entry(b);
+  }
   host::for_each_sum<float>({&c0, &c1, &c2, &c3}, own, [](float& c, const float* a, const float* b) {
     float terms[17] = {c};
     for (int k = 0; k < 16; ++k) terms[k + 1] = a[k] * b[k];

@@ -23,7 +23,7 @@ class ExpertStack:
     """The actions and the residual stream are FP32: they are small, and many terms are added to them."""
 
     def __init__(self, expert: Expert, steps: int, storage: Storage, holds_actions: bool = False) -> None:
-        self.layers = [joined(layer, storage) for layer in expert.layers]
+        self.layers = [joined(layer, storage, is_thin=True) for layer in expert.layers]
         self.products = [layer._asdict() for layer in self.layers]
         self._action_in = Projection(*expert.action_in, storage._replace(dtype=torch.float32), may_be_fp8=False)
         self._action_out = Projection(*expert.action_out, storage, may_be_fp8=False)

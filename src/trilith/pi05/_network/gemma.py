@@ -8,6 +8,7 @@ from torch import Tensor
 from trilith._jit import launcher
 from trilith._torch.operation import launch
 from trilith.nn._attention import build as attention
+from trilith.pi05._network import decoding
 from trilith.pi05._network.projection import Projection, Storage, attention_for
 from trilith.pi05._weights import GemmaLayer
 
@@ -39,25 +40,29 @@ class Cache(NamedTuple):
         if not launcher.current.runs_kernels_on(q):
             return attention_for(o, heads, keys, values, self.valid).view(len(q), -1)
         out = o.room(heads.shape)
-        scales = {"scale": keys.shape[-1] ** -0.5, "out_scale": o.input_scale}
-        launch(
-            attention.build, out=out, q=heads, k=keys, v=values, valid=self.valid, fresh_keys=self.fresh_rows, **scales
-        )
+        arrays = {"out": out, "q": heads, "k": keys, "v": values, "valid": self.valid, "out_scale": o.input_scale}
+        if not (self.fresh_rows and launch(decoding.build, **arrays, fresh_keys=self.fresh_rows)):
+            launch(attention.build, **arrays, fresh_keys=self.fresh_rows, scale=keys.shape[-1] ** -0.5)
         return out.view(len(q), -1)
 
 
-def joined(layer: GemmaLayer[Any], storage: Storage, gains: tuple[Tensor | float, Tensor | float] = (1, 1)) -> Products:
+def joined(
+    layer: GemmaLayer[Any],
+    storage: Storage,
+    gains: tuple[Tensor | float, Tensor | float] = (1, 1),
+    is_thin: bool = False,
+) -> Products:
     """The two norms' `gains` go into the weights after them, before those are rounded."""
     head_size = len(layer.k)
     qkv = torch.cat([_halves_in_turn(layer.q, head_size), _halves_in_turn(layer.k, head_size), layer.v])
-    gate_up = torch.cat([layer.gate, layer.up])
+    gate_up = torch.stack([layer.gate, layer.up], int(is_thin)).flatten(0, 1)  # `thin.gated` takes them in turn
     weights = storage.exact(qkv) * gains[0], layer.o, storage.exact(gate_up) * gains[1], layer.down
     return Products(*(Projection(weight, None, storage) for weight in weights))
 
 
-def in_halves(keys: Tensor) -> Tensor:
-    """Cached keys, with their channels in the checkpoint's order."""
-    return torch.unflatten(keys, -1, (-1, 2)).mT.flatten(-2)
+def in_halves(pairs: Tensor) -> Tensor:
+    """The even columns and then the odd ones. That puts cached keys' channels in the checkpoint's order."""
+    return torch.unflatten(pairs, -1, (-1, 2)).mT.flatten(-2)
 
 
 def rotation_table(positions: int, head_size: int, round_frequencies: bool) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trilith._jit.arguments import Count, Fixed
+from trilith._jit.arguments import Count, Fixed, TensorMap
 from trilith._jit.device import DeviceInfo, uses_pdl
 from trilith._jit.program import Program
 from trilith._jit.triton_kernel import triton_launch
@@ -18,27 +18,26 @@ def rotating(device: DeviceInfo, out: Operand, k: Operand, v: Operand, table: Op
     """It ends in RoPE."""
     from trilith.pi05._network.thin.kernels import rotating_kernel
 
-    return _program(device, rotating_kernel, 1, [*data_of(out, k, v, table), Fixed(k.shape[-1])], **product)
+    return _program(device, rotating_kernel, [*data_of(out, k, v, table), Fixed(k.shape[-1])], **product)
 
 
 def gated(device: DeviceInfo, out: Operand, out_scale: Operand | None, **product: Any) -> Program:
     """It ends in GeGLU."""
     from trilith.pi05._network.thin.kernels import gated_kernel
 
-    return _program(device, gated_kernel, 2, data_of(out, out_scale), **product)
+    return _program(device, gated_kernel, data_of(out, out_scale), **product)
 
 
 def partial_sums(device: DeviceInfo, out: Operand, **product: Any) -> Program:
     """It leaves split-K's parts."""
     from trilith.pi05._network.thin.kernels import partial_sums_kernel
 
-    return _program(device, partial_sums_kernel, 1, [out.data], **product)
+    return _program(device, partial_sums_kernel, [out.data], **product)
 
 
 def _program(
     device: DeviceInfo,
     kernel: Any,
-    interleave: int,
     others: list[Any],
     plan: ThinPlan,
     x: Operand,
@@ -48,13 +47,14 @@ def _program(
     from trilith.pi05._network.thin.kernels import Cut, Thin
 
     (rows, depth), (columns, _) = x.shape, weight.shape
-    weight_map = None
+    shape, tile, maps = (columns, depth), (plan.columns, plan.step), None
     if device.has_wgmma:
-        weight_map = interleaved_map(
-            Matrices(weight.data, (), depth), (columns, depth), (plan.columns, plan.step), interleave
+        maps = (
+            TensorMap(weight.data, shape, (depth, 1), tile),
+            interleaved_map(Matrices(weight.data, (), depth), shape, tile, 1),
         )
     sizes = Count(rows), Fixed(columns), Fixed(depth)
-    problem = Thin._make((x.data, weight.data, weight_map, *data_of(scales["x_scale"], scales["weight_scale"]), *sizes))
+    problem = Thin._make((x.data, weight.data, maps, *data_of(scales["x_scale"], scales["weight_scale"]), *sizes))
     programs = divide_up(rows, plan.rows) * columns // plan.columns * plan.parts
-    cut = Cut._make(map(Fixed, (*plan[:4], compute_type_of(x.dtype, precision_for(device), device))))
+    cut = Cut._make(map(Fixed, (*plan[:-1], compute_type_of(x.dtype, precision_for(device), device))))
     return Program(triton_launch(kernel, programs, problem, cut, *others, uses_pdl(device), warps=plan.warps))

@@ -6,6 +6,7 @@ from torch import Tensor
 from trilith import nn
 from trilith._jit import launcher
 from trilith._torch.operation import Build, launch
+from trilith.pi05._network.gemma import in_halves
 from trilith.pi05._network.projection import Projection
 from trilith.pi05._network.thin import build
 from trilith.pi05._network.thin.plan import ThinPlan, plan_thin
@@ -23,12 +24,12 @@ def rotated_queries(x: Tensor, qkv: Projection, table: Tensor, keys: Tensor, val
 
 
 def gated(x: Tensor, gate_up: Projection, down: Projection) -> Tensor:
-    """GeGLU, in the form that `down` takes."""
+    """GeGLU, in the form that `down` takes. The weight's rows are gates and ups in turn."""
     if plan := _plan_for(x, gate_up, gate_up.columns):
         out = down.room((len(x), down.depth))
         _run(build.gated, plan, x, gate_up, out=out, out_scale=down.input_scale)
         return out
-    return gate_up(x, activation="geglu", **down.takes(len(x)))
+    return nn.geglu(in_halves(gate_up(x, out_dtype=torch.float32)), **down.takes(len(x)))
 
 
 def partial_sums(x: Tensor, projection: Projection) -> Tensor:

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from trilith._kernels.matrices import Span, span
-from trilith._kernels.pdl import pdl_launch_dependents, pdl_wait, prefetch
-from trilith._ops.gemm.kernels.epilogue import activated, column_span
+from trilith._kernels.pdl import pdl_launch_dependents, pdl_wait, prefetch, prefetch_after
+from trilith._ops.gemm.kernels.epilogue import activated
 from trilith._ops.gemm.kernels.sums import add_product
 from trilith.nn._kernel_steps import pairs_of
 
@@ -23,8 +23,8 @@ class Thin(NamedTuple):
 
     x: Any
     weight: Any
-    weight_map: Any
-    """For TMA, if there is one."""
+    weight_maps: Any
+    """For TMA, if there is one: of two dimensions, and of three."""
     x_scale: Any
     weight_scale: Any
     rows: Any
@@ -39,6 +39,12 @@ class Cut(NamedTuple):
     columns: Any
     step: Any
     parts: Any
+    piece: Any
+    """So much of the depth is fetched into L2 at a time; or 0, for all at once."""
+    early_steps: Any
+    """One or two steps' weights are loaded while earlier work runs."""
+    is_held: Any
+    """The first step's wait in registers, and not in shared memory."""
     compute_type: Any
 
 
@@ -50,23 +56,23 @@ class _Tile(NamedTuple):
     lines: Any
     """Where the tile's rows of the weight start."""
     weights: Any
-    """Those of the first step."""
+    """Those of the first one or two steps."""
     scales: Any
 
 
 @triton.jit
 def partial_sums_kernel(problem: Thin, cut: Cut, sums: tl.tensor, uses_pdl: tl.constexpr) -> None:
     """Store each part's sums, for the norm that follows to add up."""
-    tile = _start(problem, cut, False, uses_pdl)
+    tile = _start(problem, cut, uses_pdl)
     part = sums + tile.part * problem.rows * problem.columns
     _store(part + tile.first_column, problem.columns, tile.rows, _product(tile, problem, cut))
 
 
 @triton.jit
 def gated_kernel(problem: Thin, cut: Cut, out: tl.tensor, out_scale: tl.tensor, uses_pdl: tl.constexpr) -> None:
-    """Store gelu(gate) * up / out_scale, for a weight of [gate | up]."""
+    """Store gelu(gate) * up / out_scale, for a weight whose rows are gates and ups in turn."""
     factor = 1.0 if out_scale is None else 1 / tl.load(out_scale)
-    tile = _start(problem, cut, True, uses_pdl)
+    tile = _start(problem, cut, uses_pdl)
     gates, ups = pairs_of(_product(tile, problem, cut))
     _store(out + tile.first_column // 2, problem.columns // 2, tile.rows, activated(gates, "gelu_tanh") * ups * factor)
 
@@ -83,7 +89,7 @@ def rotating_kernel(
     uses_pdl: tl.constexpr,
 ) -> None:
     """Store q and k, rotated, and v, for a weight of [q | k | v] with one key head. A tile lies within a head."""
-    tile = _start(problem, cut, False, uses_pdl)
+    tile = _start(problem, cut, uses_pdl)
     channel, query_width = tile.first_column % head_size, problem.columns - 2 * head_size
     cos_sin = tl.load(_addresses(table + channel, head_size, tile.rows, cut.columns), tile.rows.inside[:, None])
     values = _product(tile, problem, cut)
@@ -97,53 +103,71 @@ def rotating_kernel(
 
 
 @triton.jit
-def _start(problem: Thin, cut: Cut, is_gated: tl.constexpr, uses_pdl: tl.constexpr) -> _Tile:
+def _start(problem: Thin, cut: Cut, uses_pdl: tl.constexpr) -> _Tile:
     """All that can be done before earlier work ends; then wait for that."""
     pdl_launch_dependents(uses_pdl)
     index, across = tl.program_id(0), problem.columns // cut.columns
     part, first_column = index % cut.parts, index // cut.parts % across * cut.columns
     rows = span(index // cut.parts // across * cut.rows, cut.rows, problem.rows)
-    columns = column_span(first_column, cut.columns, problem.columns, is_gated).indices
+    columns = first_column + tl.arange(0, cut.columns)
     part_depth: tl.constexpr = problem.depth // cut.parts
     lines = problem.weight + columns[:, None] * problem.depth
 
     scales = 1.0 if problem.weight_scale is None else tl.load(problem.weight_scale + columns)[:, None]
     if problem.x_scale is not None:
         scales *= tl.load(problem.x_scale)
-    _prefetch_later_steps(lines + part * part_depth, part_depth, cut.step)
-    weights = _load_weights(problem, cut, lines, first_column, part * part_depth)
-    x_at = _addresses(problem.x + part * part_depth, problem.depth, rows, cut.step)
+    first = part * part_depth
+    _prefetch_weights(lines + first, part_depth, cut)
+    weights = [_load_weights(problem, cut, lines, first_column, first, cut.is_held)]
+    if cut.early_steps > 1:
+        weights = [weights[0], _load_weights(problem, cut, lines, first_column, first + cut.step, False)]
+    x_at = _addresses(problem.x + first, problem.depth, rows, cut.step)
     pdl_wait(uses_pdl, False)
     return _Tile(rows, first_column, part, x_at, lines, weights, scales)
 
 
 @triton.jit
-def _load_weights(problem: Thin, cut: Cut, lines: tl.tensor, first_column: tl.tensor, first: tl.tensor) -> tl.tensor:
-    if problem.weight_map is None:
+def _load_weights(
+    problem: Thin, cut: Cut, lines: tl.tensor, first_column: tl.tensor, first: tl.tensor, is_held: tl.constexpr
+) -> tl.tensor:
+    """Triton leaves a tile from TMA in shared memory for wgmma, but takes one that is reshaped into registers."""
+    if problem.weight_maps is None:
         weights = tl.load(lines + first + tl.arange(0, cut.step)[None, :])
+    elif is_held:
+        weights = problem.weight_maps[1].load([first_column, 0, first]).reshape(cut.columns, cut.step)
     else:
-        interleave: tl.constexpr = problem.weight_map.block_shape[1]
-        weights = problem.weight_map.load([first_column // interleave, 0, first]).reshape(cut.columns, cut.step)
+        weights = problem.weight_maps[0].load([first_column, first])
     return weights
 
 
 @triton.jit
-def _prefetch_later_steps(lines: tl.tensor, depth: tl.constexpr, step: tl.constexpr) -> None:
+def _prefetch_weights(lines: tl.tensor, depth: tl.constexpr, cut: Cut) -> None:
+    """All at once, they fill memory's queues, and the running kernel's loads wait behind them."""
     line: tl.constexpr = _LINE_BITS // lines.dtype.element_ty.primitive_bitwidth
-    if step >= line:
-        for first in tl.static_range(step, depth, step):
-            at = lines + first + tl.arange(0, step // line)[None, :] * line
+    if cut.piece >= line:
+        at = lines + tl.arange(0, cut.piece // line)[None, :] * line
+        fetched = tl.zeros(at.shape, tl.int32)
+        for first in range(0, depth, cut.piece):
+            fetched = prefetch_after(at + first, fetched)
+    elif cut.step >= line:
+        for first in tl.static_range(cut.step, depth, cut.step):
+            at = lines + first + tl.arange(0, cut.step // line)[None, :] * line
             prefetch(at, tl.full(at.shape, True, tl.int1))
 
 
 @triton.jit
 def _product(tile: _Tile, problem: Thin, cut: Cut) -> tl.tensor:
     inside = tile.rows.inside[:, None]
-    sums = tl.dot(tile.weights, tl.load(tile.x_at, inside).T)
+    x = tl.load(tile.x_at, inside)
+    if cut.early_steps > 1:
+        next_x = tl.load(tile.x_at + cut.step, inside)
+    sums = tl.dot(tile.weights[0], x.T)
+    if cut.early_steps > 1:
+        sums = add_product(sums, tile.weights[1], next_x.T, cut.compute_type)
     part_depth: tl.constexpr = problem.depth // cut.parts
-    for first in range(cut.step, part_depth, cut.step):
+    for first in range(cut.early_steps * cut.step, part_depth, cut.step):
         x = tl.load(tile.x_at + first, inside)
-        weights = _load_weights(problem, cut, tile.lines, tile.first_column, tile.part * part_depth + first)
+        weights = _load_weights(problem, cut, tile.lines, tile.first_column, tile.part * part_depth + first, True)
         sums = add_product(sums, weights, x.T, cut.compute_type)
     return (sums * tile.scales).T
 

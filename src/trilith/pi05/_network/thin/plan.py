@@ -11,16 +11,20 @@ from trilith.pi05._network.projection import precision_for
 _SMALLEST_SIDE, _LARGEST_SIDE = 16, 64
 _SHORTEST_STEP, _LONGEST_STEP_BYTES = 32, 1024
 _MAX_PARTS = 8
+_ENTRIES_IN_FLIGHT = 1 << 20  # about what memory delivers in the time of one load
 _PART_MULTIPLE = 128  # of the depth, where that is split
 
 
 class ThinPlan(NamedTuple):
-    """The first four are as in the kernels' `Cut`."""
+    """All but the last are as in the kernels' `Cut`."""
 
     rows: int
     columns: int
     step: int
     parts: int
+    piece: int
+    early_steps: int
+    is_held: bool
     warps: int
 
 
@@ -40,4 +44,19 @@ def plan_thin(
     step = math.gcd(depth // parts, FP8_PRECISE_DEPTH if is_promoted else _LONGEST_STEP_BYTES // itemsize)
     while (tile_rows + tile_columns) * step * itemsize > device.shared_memory * 2 // 3:
         step //= 2
-    return ThinPlan(tile_rows, tile_columns, step, parts, 8 if tile_rows == _LARGEST_SIDE else 4)
+    plan = ThinPlan(tile_rows, tile_columns, step, parts, 0, 1, True, 8 if tile_rows == _LARGEST_SIDE else 4)
+    return _with_early_loads(plan, rows, depth // parts, columns, itemsize, device) if device.has_wgmma else plan
+
+
+def _with_early_loads(
+    plan: ThinPlan, rows: int, depth: int, columns: int, itemsize: int, device: DeviceInfo
+) -> ThinPlan:
+    """With one low tile of rows, a whole layer's programs wait on the SMs together, long before their turn."""
+    early_steps = min(2, depth // plan.step)
+    if rows > _SMALLEST_SIDE:
+        programs = divide_up(rows, plan.rows) * columns // plan.columns * plan.parts
+        leaves_sms = itemsize == 2 and programs <= device.sm_count * 2 // 3
+        return plan._replace(early_steps=early_steps) if leaves_sms else plan
+    piece = math.gcd(depth, next_power_of_2(max(1, _ENTRIES_IN_FLIGHT // (columns * plan.parts))))
+    # A layer's 16-bit weights do not all fit in registers, so only those wait there that would fill shared memory.
+    return plan._replace(piece=piece, early_steps=early_steps, is_held=itemsize == 1 or early_steps > 1)
