@@ -48,9 +48,10 @@ def prefetch(at: tl.tensor, wanted: tl.tensor) -> None:
 
 @triton.jit
 def prefetch_after(at: tl.tensor, earlier: tl.tensor) -> tl.tensor:
-    """The same, once the lines have come for which an `earlier` call returned this. It starts from zeros.
+    """Ask L2 for lines once those of an `earlier` call have come. That is what the call returned, or at first zeros.
 
-    The wait is a dependence on a loaded word, which is not otherwise used. For one value the prefetch is left out.
+    It loads a word of each line, so the addresses must be valid. The word serves only as something to wait for: if it
+    happens to be the constant here, a prefetch is left out.
     """
     code: tl.constexpr = (
         "{ .reg .pred p; setp.ne.s32 p, $2, 0x5a17c3e9; mov.s32 $0, 0;"

@@ -4,6 +4,9 @@
 // Neighbouring entries, which one instruction can move.
 template <class T, int kCount> struct alignas(kCount * sizeof(T) < 16 ? kCount * sizeof(T) : 16) Run { T at[kCount]; };
 
+template <class, class> constexpr bool kIsSame = false;
+template <class T> constexpr bool kIsSame<T, T> = true;
+
 struct Half { unsigned short bits; };
 struct BFloat16 { unsigned short bits; };
 struct E4M3 { unsigned char bits; };
@@ -113,13 +116,9 @@ inline void ldmatrix_x4(unsigned& first, unsigned& second, unsigned& third, unsi
 template <class Entry = Half>
 void mma(float& c0, float& c1, float& c2, float& c3,
          const unsigned (&top)[2], const unsigned (&bottom)[2], const unsigned (&b)[2]) {
-  MMA_OF_PAIRS("f16.f16");
-}
-
-template <>
-inline void mma<BFloat16>(float& c0, float& c1, float& c2, float& c3,
-                          const unsigned (&top)[2], const unsigned (&bottom)[2], const unsigned (&b)[2]) {
-  MMA_OF_PAIRS("bf16.bf16");
+  static_assert(kIsSame<Entry, Half> || kIsSame<Entry, BFloat16>);
+  if constexpr (kIsSame<Entry, Half>) MMA_OF_PAIRS("f16.f16");
+  else MMA_OF_PAIRS("bf16.bf16");
 }
 
 // In TF32, which ignores a float's last 13 bits, the depth is 8.

@@ -3,8 +3,7 @@
 
 using Real = REAL;
 
-template <class T> constexpr bool kIs = false;
-template <> constexpr bool kIs<Real> = true;
+template <class T> constexpr bool kIs = kIsSame<T, Real>;
 
 // IS_SPLIT: the tensor core lacks the type, so its products take the hi/lo split. With FAST only the high plane counts.
 #define HAS_FORMS (IS_SPLIT && !FAST)

@@ -18,7 +18,6 @@ BLACK = -1.0
 OVERSHOOT = 1e-3
 """How far past its range rounding may have taken a pixel."""
 
-_BLACK_TENSOR = torch.tensor(BLACK, dtype=torch.float32, device="cpu")
 _SQUARE = (IMAGE_SIZE, IMAGE_SIZE, 3)
 _SAME_SHAPE = 2
 """Fitted frames may differ by so many pixels, as 848 x 480 and 1280 x 720 might."""
@@ -93,7 +92,7 @@ class Framing(NamedTuple):
         rows, columns = _centred(size)
         white = 255 if frames.dtype == torch.uint8 else 1
         pixels = self._resized(frames.float(), size)
-        torch.add(_BLACK_TENSOR, pixels, alpha=2 / white, out=images[:, rows, columns])
+        torch.sub(pixels.mul_(2 / white), 1, out=images[:, rows, columns])
 
     def _resized(self, frames: Tensor, size: tuple[int, int]) -> Tensor:
         if frames.shape[1:3] == size:

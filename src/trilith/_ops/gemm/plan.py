@@ -66,7 +66,8 @@ class GemmPlan:
         """The nearest plan for Triton's kernel, whose sides are powers of two, to one for sm90.cu."""
         rows, columns, step = self.tile
         tile = 1 << rows.bit_length() - 1, columns, step
-        return replace(self, tile=tile, warps=8, stages=min(self.stages, 4), _kernel=GemmKernel.TRITON)
+        warps = 8 if self.warps > 8 else 4
+        return replace(self, tile=tile, warps=warps, stages=min(self.stages, 4), _kernel=GemmKernel.TRITON)
 
     def _numbers(self) -> tuple[int, ...]:
         """The plan as integers, which an operator can take."""

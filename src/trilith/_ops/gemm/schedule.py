@@ -140,7 +140,7 @@ def _program_of(problem: Problem, sizes: Sizes, plan: GemmPlan, device: DeviceIn
     if plan._kernel is GemmKernel.SM90:
         interleave = 2 if problem.epilogue.is_gated else 1
         stored = problem._replace(out=partial_sums, epilogue=Epilogue()) if leaves_parts else problem
-        kernels.append(sm90_launch(stored, interleave, sizes, plan, device))
+        kernels.append(sm90_launch(stored, interleave, sizes, plan, in_cluster, device))
     else:
         kernels.append(_product_launch(problem, packed.planes, partial_sums, sizes, plan, device))
     if leaves_parts:

@@ -11,7 +11,7 @@ from trilith._ops.gemm.cuda_arguments import CudaEpilogue, epilogue_of
 from trilith._ops.gemm.kernels.product import Problem
 from trilith._ops.gemm.plan import GemmPlan
 from trilith._ops.gemm.product import TERMS, Sizes
-from trilith._ops.gemm.sm90_plan import adds_in_cluster, shared_bytes, sums_in_registers
+from trilith._ops.gemm.sm90_plan import shared_bytes, sums_in_registers
 from trilith._tensor.folding import Matrices
 
 _SOURCE = "_ops/gemm/kernels/sm90.cu"
@@ -29,7 +29,7 @@ class Sm90Gemm(NamedTuple):
     depth: int
     split_k: int
     tasks: int
-    epilogue: CudaEpilogue  # with split-K, `out` has the rows of each part in turn
+    epilogue: CudaEpilogue  # if split-K leaves its parts, `out` has the rows of each part in turn
 
 
 def suits_sm90(problem: Problem) -> bool:
@@ -44,7 +44,9 @@ def suits_sm90(problem: Problem) -> bool:
     )
 
 
-def sm90_launch(problem: Problem, interleave: int, sizes: Sizes, plan: GemmPlan, device: DeviceInfo) -> Launch:
+def sm90_launch(
+    problem: Problem, interleave: int, sizes: Sizes, plan: GemmPlan, in_cluster: bool, device: DeviceInfo
+) -> Launch:
     """With an `interleave` of two, b's rows come in turn from its two halves."""
     (rows, columns, step), epilogue = plan.tile, problem.epilogue
     a_type, b_type = problem.a.data.dtype, problem.b.data.dtype
@@ -52,7 +54,7 @@ def sm90_launch(problem: Problem, interleave: int, sizes: Sizes, plan: GemmPlan,
     is_in_runs = sizes.n % _RUN_SUMS == 0
     fields, of_epilogue = epilogue_of(problem, 1, lambda term: is_in_runs and _has_dense_rows(term, run))
     shared = shared_bytes(rows, columns, plan.stages)
-    parts = plan.split_k if adds_in_cluster(plan.tile, plan.split_k, plan.stages, sizes, device) else 1
+    parts = plan.split_k if in_cluster else 1
     defines = {
         "CLUSTER_PARTS": parts,
         "THREADS": WARP * plan.warps,

@@ -43,7 +43,10 @@ def build(
     out_scale: Operand | None,
     fresh_keys: int,
 ) -> Program | None:
-    """As attention's, for one member and one key head, and the usual scale. Nothing recent may write `out_scale`."""
+    """As attention's, for one member and one key head, and the usual scale.
+
+    `valid` is from 1 to the number of keys, and no recent kernel writes `out_scale`.
+    """
     (_, tokens, heads, head_size), capacity = q.shape, k.shape[1]
     rows = tokens * heads
     slots = divide_up(capacity, _SLOT_KEYS)

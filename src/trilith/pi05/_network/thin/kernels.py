@@ -40,11 +40,11 @@ class Cut(NamedTuple):
     step: Any
     parts: Any
     piece: Any
-    """So much of the depth is fetched into L2 at a time; or 0, for all at once."""
+    """So much of the depth is fetched into L2 at a time. With less than a cache line, it all comes at once."""
     early_steps: Any
     """One or two steps' weights are loaded while earlier work runs."""
     is_held: Any
-    """The first step's wait in registers, and not in shared memory."""
+    """The first step's weights wait in registers, and not in shared memory."""
     compute_type: Any
 
 
