@@ -50,7 +50,9 @@ def test_without_triton_every_call_runs_or_says_what_is_missing():
     assert output_of(start_python("-c", WITHOUT_TRITON)).splitlines() == [
         *(f"{family} runs" for family in ("Cholesky", "solves")),
         *(f"{family} explained runs" for family in ("LU", "QR", "spectra")),  # one panel needs no Triton
-        *(f"{family} explained" for family in ("products", "level 3", "rows", "attention", "pi0.5", "backward")),
+        *(f"{family} explained" for family in ("products", "level 3", "rows", "attention")),
+        "pi0.5 explained runs",  # nor does attention in a cluster
+        "backward explained",
     ]
 
 
