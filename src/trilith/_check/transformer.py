@@ -11,7 +11,7 @@ from torch.nn import functional
 from trilith import nn
 from trilith._check.case import Case, Draw, name_of, normal
 from trilith.pi05._network import thin
-from trilith.pi05._network.gemma import Cache
+from trilith.pi05._network.gemma import Cache, halves_in_turn
 from trilith.pi05._network.projection import Projection, Storage
 from trilith.pi05._network.saturation import Ledger
 
@@ -105,7 +105,7 @@ def _rotated_queries(x: Tensor, weight: Tensor, table: Tensor) -> list[Tensor]:
 
 
 def _gated(x: Tensor, weight: Tensor) -> Tensor:
-    return thin.gated(x, _projection(torch.stack(weight.chunk(2), 1).flatten(0, 1)), _projection(weight[::2].mT))
+    return thin.gated(x, _projection(halves_in_turn(weight, len(weight))), _projection(weight[::2].mT))
 
 
 def _attended_with_fresh_keys(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -39,7 +39,9 @@ def is_split(dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
-def kernel_of(path: str, entry: str, argument: type, dtype: torch.dtype, device: DeviceInfo, **defines: int) -> Kernel:
+def kernel_of(
+    path: str, entry: str, argument: type, dtype: torch.dtype, device: DeviceInfo, **defines: int | str
+) -> Kernel:
     """A kernel that computes in this type, and uses PDL where the GPU has it."""
     usual: dict[str, int | str] = {
         "REAL": C_TYPES[dtype],

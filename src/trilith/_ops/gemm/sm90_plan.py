@@ -1,5 +1,7 @@
 """The tiles that the sm_90 kernel can have, and what each costs."""
 
+import functools
+
 import torch
 
 from trilith._jit.device import DeviceInfo
@@ -75,6 +77,7 @@ def warps(tile: Tile) -> int:
     return {8: 12, 4: 5}[_consumer_warps(tile[1])]
 
 
+@functools.cache
 def stages(tile: Tile, device: DeviceInfo) -> int:
     """As many stages as shared memory holds."""
     return max(count for count in range(_MAX_STAGES + 1) if shared_bytes(*tile[:2], count) <= device.shared_memory)
@@ -90,8 +93,9 @@ def adds_in_cluster(tile: Tile, split_k: int, stages: int, sizes: Sizes, device:
     rows, columns, _ = tile
     has_room = round_up(rows, 8 * split_k) * columns * 4 <= stages * (rows + columns) * _LINE_BYTES
     all_run = sizes.tiles(rows, columns) * split_k <= device.sm_count * (1 if split_k == 2 else _SHARE_IN_CLUSTERS)
-    is_quicker = _clocks(tile, split_k, sizes, device, True) < _clocks(tile, split_k, sizes, device, False)
-    return split_k in CLUSTER_SPLITS and has_room and all_run and is_quicker
+    if not (split_k in CLUSTER_SPLITS and has_room and all_run):
+        return False
+    return _clocks(tile, split_k, sizes, device, True) < _clocks(tile, split_k, sizes, device, False)
 
 
 def clocks(tile: Tile, split_k: int, sizes: Sizes, has_terms: bool, device: DeviceInfo) -> float:

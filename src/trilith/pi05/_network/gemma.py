@@ -54,8 +54,10 @@ def joined(
 ) -> Products:
     """The two norms' `gains` go into the weights after them, before those are rounded."""
     head_size = len(layer.k)
-    qkv = torch.cat([_halves_in_turn(layer.q, head_size), _halves_in_turn(layer.k, head_size), layer.v])
-    gate_up = torch.stack([layer.gate, layer.up], int(is_thin)).flatten(0, 1)  # `thin.gated` takes them in turn
+    qkv = torch.cat([halves_in_turn(layer.q, head_size), halves_in_turn(layer.k, head_size), layer.v])
+    gate_up = torch.cat([layer.gate, layer.up])
+    if is_thin:  # as `thin.gated` takes them
+        gate_up = halves_in_turn(gate_up, len(gate_up))
     weights = storage.exact(qkv) * gains[0], layer.o, storage.exact(gate_up) * gains[1], layer.down
     return Products(*(Projection(weight, None, storage) for weight in weights))
 
@@ -74,5 +76,6 @@ def rotation_table(positions: int, head_size: int, round_frequencies: bool) -> T
     return torch.stack([angles.cos(), angles.sin()], -1).flatten(1)
 
 
-def _halves_in_turn(weight: Tensor, head_size: int) -> Tensor:
-    return torch.unflatten(weight, 0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+def halves_in_turn(weight: Tensor, group: int) -> Tensor:
+    """Each group of so many rows takes them from its two halves in turn."""
+    return torch.unflatten(weight, 0, (-1, 2, group // 2)).transpose(1, 2).flatten(0, 2)

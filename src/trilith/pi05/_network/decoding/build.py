@@ -14,6 +14,7 @@ from trilith._rounding import divide_up
 from trilith._tensor.dtypes import HALF_TYPES
 from trilith._tensor.folding import Operand
 
+_SOURCE = "pi05/_network/decoding/split_kv.cu"
 _RANKS = PORTABLE_CLUSTER  # also the warps of each, and the most slots
 _HEAD_SIZE, _SLOT_KEYS = _RANKS * WARP, _RANKS * BLOCK
 _MAX_ROWS = 8 * BLOCK  # more clusters would leave the next products no registers for their weights
@@ -56,8 +57,8 @@ def build(
 
     shared_bytes = 2 * (_RANKS + slots) * _FRAGMENT_BYTES + _RANKS * _PART_BYTES + ALIGNMENT
     sizes = {"SLOTS": slots, "SHARED_BYTES": shared_bytes}
-    kernel = kernel_of("pi05/_network/decoding/split_kv.cu", "split_kv", SplitKv, torch.float32, device, **sizes)
-    kernel = kernel._replace(defines=(*kernel.defines, ("ENTRY", C_TYPES[q.dtype]), ("OUT_ENTRY", C_TYPES[out.dtype])))
+    types = {"ENTRY": C_TYPES[q.dtype], "OUT_ENTRY": C_TYPES[out.dtype]}
+    kernel = kernel_of(_SOURCE, "split_kv", SplitKv, torch.float32, device, **sizes, **types)
     arrays = q.data, k.data, v.data, valid.data, out.data, out_scale.data if out_scale else 0
     launch = Launch(kernel, divide_up(rows, BLOCK) * _RANKS, _RANKS * WARP, shared_bytes, cluster=_RANKS)
     return Program(launch.given(SplitKv(*arrays, rows, fresh_keys)))

@@ -3,6 +3,7 @@
 // A cluster has 16 rows. Its thread blocks take the keys in turn, 16 for each slot, and hold them in registers before
 // earlier work has ended. Each then merges 32 channels, through distributed shared memory.
 #include "_kernels/fragment.cuh"
+#include "_kernels/lanes.cuh"
 #include "_kernels/view.cuh"
 
 using Entry = ENTRY;
@@ -50,11 +51,6 @@ struct SharedStorage {
 };
 static_assert(sizeof(SharedStorage) == SHARED_BYTES);
 
-template <class Combine> float across_row(float value, Combine combine) {
-  value = combine(value, from_lane(lane() ^ 1, value));
-  return combine(value, from_lane(lane() ^ 2, value));
-}
-
 // Brings several softmaxes to their largest logit. Calls `add(index, factors)` for each, and returns the joint one.
 template <int kCount, class Get, class Add> Softmax merged(Get get, Add add) {
   Softmax all = {{kLowest, kLowest}, {0, 0}};
@@ -99,9 +95,9 @@ class Warp {
     UNROLLED for (int r = 0; r < 2; ++r) {
       float (&row)[4] = weights.at[r], largest = kLowest;
       UNROLLED for (int c = 0; c < 4; ++c) row[c] *= kToBase2, largest = fmaxf(largest, counts(c) ? row[c] : kLowest);
-      largest = softmax.largest[r] = across_row(largest, [](float x, float y) { return fmaxf(x, y); });
+      largest = softmax.largest[r] = largest_over_lanes(4, largest);
       UNROLLED for (int c = 0; c < 4; ++c) row[c] = counts(c) ? exp2f(row[c] - largest) : 0;
-      softmax.total[r] = across_row(row[0] + row[1] + (row[2] + row[3]), [](float x, float y) { return x + y; });
+      softmax.total[r] = sum_over_lanes(4, row[0] + row[1] + (row[2] + row[3]));
       UNROLLED for (int i = 0; i < 2; ++i)
         narrow(reinterpret_cast<Run<Entry, 2>&>(left.pairs[i][r]), row[2 * i], row[2 * i + 1]);
     }
