@@ -26,7 +26,7 @@ def test_both_caches_are_filled_for_each_architecture(command, monkeypatch, tmp_
     monkeypatch.setattr(gate, "is_required", True)
     real = launcher.current
     run = command("compile sm_89 sm_90a sm_90 sm_103 sm_121 sm_75")
-    assert (run.status, run.remarks) == (0, [])
+    assert (run.status, run.remarks) == (0, []), run.output
     assert re.findall(r"(sm_\d+) .*: (\d) of (\d) kernels are in the cache", run.output) == [
         *((name, "2", "2") for name in ("sm_89", "sm_90", "sm_103", "sm_121")),
         ("sm_75", "1", "1"),  # too old for Cholesky

@@ -1,7 +1,12 @@
 """A compiler that is missing, too old or changed gives an error that says so."""
 
+import ast
 import re
 import sys
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -92,6 +97,34 @@ def test_a_damaged_entry_in_triton_s_cache(kernel, monkeypatch, tmp_path):
 def test_multiply_adds_are_fused_whatever_triton_s_default(kernel, monkeypatch):
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
     assert "fma.rn.f32" in compile_for(kernel, trilith.device_info("sm_80")).ptx
+
+
+def test_threads_take_turns_in_triton_s_front_end(kernel, monkeypatch, tmp_path):
+    """Up to Python 3.11.7, one of two parses that overlap may raise SystemError."""
+    parsing, overlaps = threading.Lock(), []
+
+    def slow_parse(*arguments, real=ast.parse):
+        overlaps.append(parsing.locked())
+        with parsing:
+            time.sleep(0.005)
+            return real(*arguments)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    compile_for(kernel, trilith.device_info("sm_80"))  # its imports may add filters
+    filters = list(warnings.filters)
+    monkeypatch.setattr(ast, "parse", slow_parse)
+    monkeypatch.setattr(kernel.function, "hash", None)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda name: compile_for(kernel, trilith.device_info(name)), ["sm_86", "sm_89", "sm_90"]))
+    assert set(overlaps) == {False}
+    assert warnings.filters == filters
+
+
+def test_an_error_in_a_called_function_keeps_its_cause(kernel, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("triton.language.semantic.TritonSemantic.store", Mock(side_effect=ValueError("the cause")))
+    with pytest.raises(trilith.CompileError, match=r"(?s)geam_kernel does not compile for sm_80: .*the cause"):
+        compile_for(kernel, trilith.device_info("sm_80"))
 
 
 def test_a_private_name_that_triton_has_lost(kernel, monkeypatch):

@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import re
+import threading
 from collections import namedtuple
 from typing import Any, NamedTuple
 
@@ -20,6 +21,10 @@ SCRATCH_POINTERS = 2
 """Triton adds these after a kernel's own parameters. Ours leave them null."""
 
 _TENSOR_MEMORY_COLUMNS = 512
+
+# Triton's front end is not thread-safe: it swaps the process's warning filters, and calls `ast.parse`, whose state is
+# global up to Python 3.11.7. It holds the GIL anyway, and the passes after it still run side by side.
+_front_end = threading.Lock()
 
 
 class TritonImage(NamedTuple):
@@ -58,20 +63,18 @@ def compile_for(kernel: TritonKernel, device: DeviceInfo) -> TritonImage:
 def _compile(kernel: TritonKernel, device: DeviceInfo) -> TritonImage:
     import triton
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
 
     name, (major, minor) = kernel.function.__name__, device.capability
     # Fused multiply-adds are asked for, since Triton 3.10 no longer makes them by default.
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True}
-    _hash_callees_first(kernel.function, set())
-    source = ASTSource(kernel.function, *_specialisation_of(kernel))
+    source = _source_of(kernel)
     try:
         compiled = triton.compile(source, GPUTarget("cuda", 10 * major + minor, 32), options)
     except (OSError, json.JSONDecodeError) as error:
         cause = getattr(error, "strerror", None) or "an entry is damaged"
         raise CompileError(f"Triton cannot use its cache ({cause}); clear it, or set TRITON_CACHE_DIR") from error
     except (triton.TritonError, RuntimeError) as error:
-        raise CompileError(f"{name} does not compile for {device.architecture}: {error}") from error
+        raise CompileError(f"{name} does not compile for {device.architecture}: {_innermost(error)}") from error
     about, ptx = compiled.metadata, compiled.asm["ptx"]
     if about.global_scratch_size or about.profile_scratch_size:
         raise CompileError(f"{name} needs scratch memory in Triton {triton.__version__}, and Trilith gives it none")
@@ -82,6 +85,27 @@ def _compile(kernel: TritonKernel, device: DeviceInfo) -> TritonImage:
     boxes = [(tuple(each["block_size"]), each["swizzle"]) for each in getattr(about, "tensordesc_meta", None) or []]
     waits = "griddepcontrol.wait" in ptx
     return TritonImage(about.name, compiled.asm["cubin"], ptx, 32 * about.num_warps, about.shared, boxes, waits)
+
+
+def _source_of(kernel: TritonKernel) -> Any:
+    """Hashing and `make_ir` are the front end."""
+    from triton.compiler import ASTSource
+
+    class Source(ASTSource):  # type: ignore[misc]
+        def make_ir(self, *arguments: Any, **keywords: Any) -> Any:
+            with _front_end:
+                return super().make_ir(*arguments, **keywords)
+
+    source = Source(kernel.function, *_specialisation_of(kernel))
+    with _front_end:
+        _hash_callees_first(kernel.function, set())
+        source.hash()
+    return source
+
+
+def _innermost(error: BaseException) -> BaseException:
+    """For a fault in a called function, Triton's outer errors give only the lines of the calls."""
+    return _innermost(error.__cause__) if error.__cause__ else error
 
 
 def _hash_callees_first(function: Any, seen: set[Any]) -> None:
