@@ -10,6 +10,8 @@ from support.matrices import damped_gram
 from support.signs import with_settled_signs
 from torch.utils.flop_counter import FlopCounterMode
 
+from trilith import accelerate
+
 N = 12
 
 
@@ -382,3 +384,10 @@ def test_pytorch_s_machinery_reaches_the_overrides(both_ways, device, name):
     torch.testing.assert_close(ours, stock)
     assert rerouted["torch.linalg.cholesky_ex"] == 1
     assert rerouted["torch.linalg.solve_triangular"] >= (4 if "backward" in name else 1)
+
+
+def test_pytorch_s_solves_give_nan_where_a_pivot_overflows(dropin_device):
+    a = 3e38 * torch.tensor([[1.0, 1], [-1, 1]], device=dropin_device)
+    with accelerate():
+        results = torch.linalg.solve(a, a[0]), torch.linalg.lu_solve(*torch.linalg.lu_factor(a), a), torch.linalg.inv(a)
+    assert all(x.isnan().all() for x in results)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trilith._errors import ArgumentError, UnsupportedArgumentError
-from trilith._ops.getrf import build, laswp, overflow
+from trilith._ops.getrf import build, laswp
 from trilith._ops.getrf.reference import reference, swapped
 from trilith._tensor.checks import Array, as_input, as_operand, as_square, check_flag
 from trilith._tensor.dtypes import WIDE_TYPES
@@ -126,7 +126,7 @@ def lu_solve(
 
 def constant_lu(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """For solves: the factors, which no derivative follows, the pivots as columns, and info."""
-    factors, pivots, info = constant_factors(_FOR_SOLVES, a)
+    factors, pivots, info = constant_factors(GETRF, a, True)
     return factors, pivots[..., None], info
 
 
@@ -223,14 +223,6 @@ GETRF: Operation = Operation(
     build=build.build,
     derivatives=Derivatives(lambda results, *_arguments: results[:2], _gradient, _tangent),
     restage=build.restage,
-)
-_FOR_SOLVES = Operation(
-    name="lu_for_solves",
-    schema="(Tensor A) -> (Tensor LU, Tensor pivots, Tensor info)",
-    results=_results,
-    reference=overflow.reference,
-    build=overflow.build,
-    restage=overflow.restage,
 )
 LASWP: Operation = Operation(  # P^T B; or if reversed, P B
     name="laswp",

@@ -34,7 +34,7 @@ def test_a_pivot_that_overflows_gives_nan_but_an_infinite_variance_gives_zeros(a
     a.requires_grad_(wants_gradient)
     ones = torch.ones(n, 1, dtype=dtype, device=any_device)
     solutions = trilith.solve(a, ones), trilith.solve(a, ones.mT, left=False).mT, trilith.inv(a).sum(-1, keepdim=True)
-    for x in solutions:
+    for x in (*solutions, trilith.lu_solve(*trilith.lu_factor(a), ones)):
         assert x[0, -2:].isnan().all()
         assert x[1:, :, 0].tolist() == [[1, 0] + [1] * (n - 2), [1] * n]
 

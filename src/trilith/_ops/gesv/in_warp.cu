@@ -1,6 +1,5 @@
 // A whole solve or inverse of order up to 32. Part of a warp factors the matrix, and then each lane takes a vector.
 // Where there are more vectors than lanes, other parts factor it again.
-#include "_ops/getrf/overflow.cuh"
 #include "_ops/getrf/rows.cuh"
 
 struct SmallSystems { FIELDS_OF(SmallSystems, a, b, x, info, info_stride, is_transposed, batch, groups); };
@@ -43,8 +42,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) gesv_in_warp(const __grid
     if (is_transposed) scratch.columns[row.position] = row.entries;
     else UNROLLED for (int k = 0; k < kLength; ++k) scratch.columns[k].at[row.position] = row.entries.at[k];
   }
-  __syncwarp();
-  if (exists && own < n) mark_overflow(scratch.columns[own].at[own], systems.a.view(matrix), own);
   __syncwarp();
 
   // The vectors are the rows of b and x. Their entries are swapped on the way in, or if transposed on the way out.

@@ -8,7 +8,7 @@ from trilith._jit.arguments import Workspace
 from trilith._jit.device import DeviceInfo
 from trilith._jit.program import Program
 from trilith._ops.gemm.geam import build_geam
-from trilith._ops.getrf import laswp, overflow
+from trilith._ops.getrf import laswp
 from trilith._ops.getrf.build import build as getrf
 from trilith._ops.potrf.build import build as potrf
 from trilith._ops.trsm.build import build as trsm
@@ -50,9 +50,8 @@ class Factors(NamedTuple):
             return _joined(
                 *rounding, potrf(device, self.matrices, info, self.matrices if rounding else a, False, "full")
             )
-        if a.dtype == self.matrices.dtype:
-            return overflow.build(device, self.matrices, self.pivots, info, a)
-        return getrf(device, self.matrices, self.pivots, info, a, True)  # refinement's residual shows an overflow
+        is_refined = a.dtype != self.matrices.dtype  # then the residual shows an overflow
+        return getrf(device, self.matrices, self.pivots, info, a, True, needs_marks=not is_refined)
 
     def solve(self, device: DeviceInfo, x: Operand, b: Operand) -> Program | None:
         """`b` may be `x` itself."""

@@ -14,6 +14,7 @@ from trilith._kernels.views import Views
 from trilith._ops.gemm.build import build_minus_product
 from trilith._ops.gemm.geam import build_geam
 from trilith._ops.getrf.laswp import RowSwaps, swaps_of
+from trilith._ops.getrf.overflow import with_marks
 from trilith._ops.getrf.panels import LuPanel, makes_its_swaps, panel_program, widest_panel
 from trilith._ops.trsm.build import build as trsm
 from trilith._rounding import divide_up, round_up
@@ -27,10 +28,12 @@ Copy = Callable[[slice], list[Program]]
 """Brings some columns from the input to their place."""
 
 
-def build(device: DeviceInfo, LU: Operand, pivots: Operand, info: Operand, A: Operand, pivot: bool) -> Program | None:
+def build(
+    device: DeviceInfo, LU: Operand, pivots: Operand, info: Operand, A: Operand, pivot: bool, needs_marks: bool = True
+) -> Program | None:
     """For even results, with contiguous pivots and info. `LU` is `A` or apart from it, and column-major if large.
 
-    `A` is rounded if it has a wider type.
+    Without `needs_marks`, a pivot that overflows may stay infinite, and `A` may have a wider type, and is rounded.
     """
     check_supported("an LU factorisation", A.dtype, device)
     others = {"pivots": pivots.viewed(lambda x: x[..., None]), "info": info.viewed(lambda x: x[..., None, None])}
@@ -53,7 +56,8 @@ def build(device: DeviceInfo, LU: Operand, pivots: Operand, info: Operand, A: Op
         target, source = (each.viewed(lambda x: x[..., part]) for each in (LU, A))
         return [] if LU.starts_as(A) else [build_geam(device, target, source)]
 
-    return Program(*_Recursion(device, lu, whole).factor_all(copy))
+    factoring = Program(*_Recursion(device, lu, whole).factor_all(copy))
+    return with_marks(device, factoring, LU, A) if needs_marks else factoring
 
 
 def restage(LU: Tensor, pivots: Tensor, info: Tensor, A: Tensor, pivot: bool) -> None:

@@ -1,6 +1,7 @@
 // A panel, one slab after another. At each step every warp offers its best row, and all take the best offer. Between
 // slabs come the slab's rows of U, and an update of the columns to its right.
 #include "_kernels/deal.cuh"
+#include "_ops/getrf/overflow.cuh"
 #include "_ops/getrf/panel.cuh"
 
 constexpr int kQuarter = kSlab / 4;
@@ -279,6 +280,9 @@ class Factorisation : Deal {
   void store_in_order() {
     UNROLLED for (int r = 0; r < kDepth; ++r)
       if (is_open(r)) origins[positions[r]] = row_of(r);
+#pragma unroll 1
+    for (int step = threadIdx.x; step < steps; step += blockDim.x)
+      mark_overflow(tile.at(origins[step], step), panel.a.view(matrix), step);
     __syncthreads();
     Tile::store(lu, [&](int row, int column) { return tile.at(origins[row], column); });
   }

@@ -43,7 +43,7 @@ def build(
     device: DeviceInfo, LU: Operand, pivots: Operand, scales: Operand, info: Operand, a: Operand
 ) -> Program | None:
     """For new results, and an evenly spaced batch."""
-    operands, factoring = Operands(scales, a=a), getrf(device, LU, pivots, info, LU, True)
+    operands, factoring = Operands(scales, a=a), getrf(device, LU, pivots, info, LU, True, needs_marks=False)
     if (batch := operands.as_one(operands.batch)) is None or factoring is None:
         return None
     n, matrices = a.shape[-1], Views.of(a, batch.strides["a"])

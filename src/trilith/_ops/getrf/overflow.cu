@@ -4,8 +4,8 @@
 struct Pivots { FIELDS_OF(Pivots, a, lu, batch); };
 
 extern "C" __global__ void mark_overflows(const __grid_constant__ Pivots pivots) {
-  const Index task = Index(blockIdx.x) * blockDim.x + threadIdx.x, matrix = task / pivots.a.rows;
-  const int column = task - matrix * pivots.a.rows;
+  const Index task = Index(blockIdx.x) * blockDim.x + threadIdx.x, matrix = task / pivots.a.columns;
+  const int column = task - matrix * pivots.a.columns;
   pdl_wait();
   pdl_launch_dependents();
   if (matrix >= pivots.batch) return;

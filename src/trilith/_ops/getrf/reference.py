@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from trilith._ops.getrf.overflow import marked
+
 
 def reference(A: Tensor, pivot: bool) -> tuple[Tensor, Tensor, Tensor]:
     """LAPACK's factors, pivots and info."""
     if pivot:
         factors, pivots, info = torch.linalg.lu_factor_ex(A)
-        return factors, pivots, info
+        return marked(factors, A), pivots, info
     factors, steps = A.clone(), min(A.shape[-2:])
     for step in range(steps):  # PyTorch has this only for GPUs
         divisor, below = factors[..., step, step, None], factors[..., step + 1 :, step]
@@ -16,7 +18,7 @@ def reference(A: Tensor, pivot: bool) -> tuple[Tensor, Tensor, Tensor]:
         factors[..., step + 1 :, step + 1 :] -= below[..., None] * factors[..., step, None, step + 1 :]
     orders = torch.arange(1, steps + 1, dtype=torch.int32, device=A.device)
     first_zero = ((factors.diagonal(dim1=-2, dim2=-1) == 0).cumsum(-1) == 0).sum(-1) + 1
-    return factors, orders.expand(*A.shape[:-2], -1), first_zero % (steps + 1)
+    return marked(factors, A), orders.expand(*A.shape[:-2], -1), first_zero % (steps + 1)
 
 
 def swapped(B: Tensor, pivots: Tensor, is_reversed: bool) -> Tensor:

@@ -1,6 +1,7 @@
 // LU in part of a warp. A lane keeps its row, which only has the position that swaps would give it.
 #include "_kernels/lines.cuh"
 #include "_ops/getrf/candidate.cuh"
+#include "_ops/getrf/overflow.cuh"
 
 struct FactoredRow {
   Line entries;
@@ -27,9 +28,21 @@ struct FactoredRow {
       if (position > step && own < rows) eliminate(step, above);
     }
     info = first_failure(is_zero);
+    mark_own_overflow(a);
+    __syncwarp();  // the factors may replace `a`
   }
 
  private:
+  // Afterwards, since the steps have no register to spare. Most rows cost only their sum.
+  void mark_own_overflow(const View& a) {
+    Real sum = 0, pivot = 0;
+    UNROLLED for (Real entry : entries.at) sum += entry;
+    if (__builtin_expect(is_finite(sum), true)) return;
+    UNROLLED for (int k = 0; k < kLength; ++k) pivot = k == position ? entries.at[k] : pivot;
+    if (position >= a.columns || !has_overflowed(pivot, a, position)) return;
+    UNROLLED for (int k = 0; k < kLength; ++k) entries.at[k] = k == position ? not_a_number() : entries.at[k];
+  }
+
   void share_from(int step, Line& shared) const {
     UNROLLED for (int k = 0; k < kLength; ++k)
       if (k >= step / kWordEntries * kWordEntries) shared.at[k] = entries.at[k];
