@@ -14,6 +14,7 @@ WIDE_TYPES = (torch.float32, torch.float64)
 FLOAT_TYPES = (*WIDE_TYPES, *HALF_TYPES)
 ALL_TYPES = (*FLOAT_TYPES, *FP8_TYPES)
 
+_BIAS, _FRACTION_BITS = 1023, 52  # of float64
 _OLDEST = (7, 5)
 _OLDEST_FOR = {torch.bfloat16: (8, 0)} | dict.fromkeys(FP8_TYPES, (8, 9))
 
@@ -45,3 +46,16 @@ def unrounded_type(factor: torch.Tensor) -> torch.dtype:
 def power_of_two_below(x: torch.Tensor) -> torch.Tensor:
     """At most each entry, so that scaling by it rounds nothing. NaN for zero and what is not finite."""
     return x / x.frexp().mantissa.mul_(2)
+
+
+def exponents_of(x: torch.Tensor) -> torch.Tensor:
+    """Those of the powers of two at or below the magnitudes, as int64."""
+    return x.frexp().exponent.long() - 1
+
+
+def ldexp(mantissa: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
+    """In float64. PyTorch's makes the power of two first, which overflows sooner than the result."""
+    exponent = exponent.clamp(2 - 2 * _BIAS, 2 * _BIAS)
+    for half in (exponent // 2, exponent - exponent // 2):
+        mantissa = mantissa * ((half + _BIAS) << _FRACTION_BITS).view(torch.float64)
+    return mantissa

@@ -6,7 +6,8 @@ The usual det(A) A^-T is 0 x Inf at a singular matrix, and near one its own deri
 import torch
 from torch import Tensor
 
-from trilith._ops.getrf.determinant import ldexp, signed_product
+from trilith._ops.getrf.determinant import signed_product
+from trilith._tensor.dtypes import exponents_of, ldexp
 from trilith._torch.autograd import Derivatives
 from trilith._torch.library import on_own_shards
 from trilith._torch.operation import Operation, Result
@@ -23,12 +24,14 @@ def _cofactors(a: Tensor, factors: Tensor, pivots: Tensor, scales: Tensor) -> Te
     if not factors.numel():
         return factors.new_empty(factors.shape)
     wide = factors.double()
-    permuted = SOLVE_TRIANGULAR(wide.mT, _signed_adjugate(wide, pivots, scales).mT, True, True, True)
-    return factors.new_empty(factors.shape).copy_(LASWP(permuted, pivots, True).mul_(scales))
+    adjugate, shift = _signed_adjugate(wide, pivots, scales)
+    unscaled = LASWP(SOLVE_TRIANGULAR(wide.mT, adjugate.mT, True, True, True), pivots, True)
+    cofactors = unscaled.mul_(scales) if shift is None else ldexp(unscaled, exponents_of(scales) - shift[..., None])
+    return factors.new_empty(factors.shape).copy_(cofactors)
 
 
-def _signed_adjugate(factors: Tensor, pivots: Tensor, scales: Tensor) -> Tensor:
-    """det(P / S) adj(U).
+def _signed_adjugate(factors: Tensor, pivots: Tensor, scales: Tensor) -> tuple[Tensor, Tensor | None]:
+    """det(P / S) adj(U) 2^shift, and the shift. Where S is float64, the result could be out of range without one.
 
     With U = D V and a unit diagonal in V, adj(U) is W det(D) D^-1, where W = V^-1. Zero pivots count as 1 in D, and
     leave rank one: W's column at the first, times its row at the last, times its entries from each to the next.
@@ -39,7 +42,10 @@ def _signed_adjugate(factors: Tensor, pivots: Tensor, scales: Tensor) -> Tensor:
     latest_zero = positions.where(is_zero, -1).cummax(-1).values
     own_mantissas, own_exponents = divisors.frexp()
     # Small weights come before the solve, since W alone may overflow.
-    early = signed_product(divisors, pivots, scales)[1][..., None] - own_exponents
+    early, shift = signed_product(divisors, pivots, scales)[1][..., None] - own_exponents, None
+    if scales.dtype == torch.float64:
+        shift = (-early.amax(-1, keepdim=True)).clamp(*exponents_of(scales).aminmax(dim=-2))
+        early, own_exponents = early + shift, own_exponents - shift
     early = early.clamp(_LEAST_EXPONENT, 0).where(latest_zero[..., -1:] < 0, 0)
     sides = ldexp(torch.ones_like(divisors), early).diag_embed()
     inverse: Tensor = SOLVE_TRIANGULAR(factors / divisors[..., None], sides, True, True, True)
@@ -51,7 +57,7 @@ def _signed_adjugate(factors: Tensor, pivots: Tensor, scales: Tensor) -> Tensor:
 
     mantissa, exponent = signed_product(links.where(is_zero & (zero_before >= 0), divisors), pivots, scales)
     weights = ldexp(mantissa[..., None] / own_mantissas, exponent[..., None] - own_exponents - early)
-    return inverse.where(last < 0, rank_one).mul_(weights[..., None, :])
+    return inverse.where(last < 0, rank_one).mul_(weights[..., None, :]), shift
 
 
 def _change_of_cofactors(change: Tensor, a: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The LU factors that determinants use, of a matrix whose tiny rows are scaled up."""
+"""The LU factors that determinants use, of a matrix whose rows are scaled."""
 
 from torch import Tensor
 

@@ -5,11 +5,13 @@ import math
 
 import pytest
 import torch
+from support.emulator import Emulator
 from torch.autograd import gradcheck, gradgradcheck
 from torch.func import grad, grad_and_value, hessian, jacrev
 from torch.testing import assert_close
 
 import trilith
+from trilith._jit import launcher
 from trilith.linalg import _cofactors
 
 
@@ -67,6 +69,47 @@ def test_units_that_are_further_apart_than_a_multiplier_can_be(any_device, dtype
             assert not gradient.isfinite().all()
         else:
             assert_close(gradient.cpu() * units, expected[0], rtol=limit, atol=limit)
+
+
+@pytest.mark.parametrize("axis", [-1, -2], ids=["rows", "columns"])
+def test_the_units_of_sparse_matrices_do_not_matter(any_device, axis):
+    """Unscaled, what rounding leaves of a zero in a large row becomes a pivot."""
+    n, count = 32, 24 if isinstance(launcher.current, Emulator) else 400
+    plain = torch.randn(count, n, n) * (torch.rand(count, n, n) < 0.07) / 3 + torch.eye(n)[torch.randperm(n)]
+    plain = plain[torch.linalg.cond(plain.double()) < 100]
+    units = 2.0 ** torch.randint(-40, 41, plain.shape[:-1]).unsqueeze(axis)
+    exact = torch.linalg.slogdet(plain.double())
+    sign, logarithm = trilith.slogdet((plain * units).to(any_device))
+    assert sign.tolist() == exact.sign.tolist()
+    assert_close(logarithm.cpu().double(), exact.logabsdet + units.double().log().sum((1, 2)), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("n", [2, 40])
+def test_pivots_that_would_overflow_or_underflow(any_device, dtype, n):
+    info = torch.finfo(dtype)
+    large, small, least = 0.9 * info.max, info.tiny**0.75, info.tiny * info.eps
+    logarithms = {
+        (large, large, -large, large): math.log(2) + 2 * math.log(large),
+        (large, 1, -large, 1): math.log(2) + math.log(large),
+        (1, small, -small, 0): 2 * math.log(small),
+        (3 * least, 2 * least, 4 * least, 3 * least): 2 * math.log(least),
+        (2, 3 * least, 1, 2 * least): math.log(least),
+        (large, 1.3 * info.tiny, large, 1.7 * info.tiny): math.log(0.4 * info.tiny * large),  # too wide to scale down
+    }
+    a = torch.eye(n, dtype=dtype).repeat(len(logarithms), 1, 1)
+    a[:, :2, :2] = torch.tensor(list(logarithms), dtype=dtype).view(-1, 2, 2)
+    sign, logarithm = trilith.slogdet(a.to(any_device))
+    assert sign.tolist() == [1] * len(a)
+    assert logarithm.tolist() == pytest.approx(list(logarithms.values()), rel=32 * info.eps, abs=0)
+
+
+def test_scaled_rows_leave_float64_s_gradients_in_range(quick_device):
+    rows = [[1e-140] * 3, [1, 1e-200, 1e-200], [1e307, 1, 1], [1e305, 1e-200, 1e-200], [0, 1e-100, 1e-100]]
+    plain = torch.rand(3, 3, dtype=torch.float64) + 1 + 4 * torch.eye(3)
+    for units in torch.tensor(rows, dtype=torch.float64):
+        others = torch.stack([units[1] * units[2], units[0] * units[2], units[0] * units[1]])
+        ours = grad(trilith.det)((plain / 4 * units[:, None]).to(quick_device))
+        assert_close(ours.cpu(), grad(by_leibniz)(plain / 4) * others[:, None], rtol=1e-12, atol=0)
 
 
 def test_more_mantissas_than_one_product_holds():

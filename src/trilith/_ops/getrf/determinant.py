@@ -14,12 +14,12 @@ from trilith._kernels.launches import kernel_of
 from trilith._kernels.views import Views
 from trilith._ops.getrf.lift import lanes_for
 from trilith._rounding import divide_up
+from trilith._tensor.dtypes import exponents_of, ldexp
 from trilith._tensor.folding import Operand, Operands
 from trilith._torch.operation import launch
 
 _THREADS = 128
 _MANTISSAS_AT_ONCE = 512  # their product cannot underflow
-_BIAS, _FRACTION_BITS = 1023, 52
 
 
 class Determinants(NamedTuple):
@@ -78,17 +78,9 @@ def signed_product(entries: Tensor, pivots: Tensor, scales: Tensor) -> tuple[Ten
     """The mantissa and exponent of the product along the last axis, over the scales. Each swap changes its sign."""
     stays = pivots[..., 0] == torch.arange(1, pivots.shape[-2] + 1, device=pivots.device)
     mantissas, exponents = entries.where(stays, -entries).frexp()
-    exponents = exponents - (scales[..., 0].frexp().exponent - 1)
+    exponents = exponents - exponents_of(scales[..., 0])
     mantissa, exponent = entries.new_ones(entries.shape[:-1]), exponents.sum(-1)
     for part in mantissas.split(_MANTISSAS_AT_ONCE, -1):
         mantissa, of_part = (mantissa * part.prod(-1)).frexp()
         exponent += of_part
     return mantissa, exponent
-
-
-def ldexp(mantissa: Tensor, exponent: Tensor) -> Tensor:
-    """In float64. PyTorch's makes the power of two first, which overflows sooner than the result."""
-    exponent = exponent.clamp(2 - 2 * _BIAS, 2 * _BIAS)
-    for half in (exponent // 2, exponent - exponent // 2):
-        mantissa = mantissa * ((half + _BIAS) << _FRACTION_BITS).view(torch.float64)
-    return mantissa

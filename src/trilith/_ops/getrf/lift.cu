@@ -1,40 +1,79 @@
-// The powers of two by which lift.py scales rows. So many neighbouring lanes take a row, and then a matrix.
+// The powers of two by which lift.py scales rows. So many neighbouring lanes take a line, and then a matrix.
+#include "_kernels/exponents.cuh"
 #include "_kernels/lanes.cuh"
 #include "_kernels/view.cuh"
 
+// All rows, or all columns. A line's size is the exponent of its largest entry. NaN does not count.
+struct LineSizes {
+  FIELDS_OF(LineSizes, a, sizes, lanes, blocks);
+};
+
 struct RowScales {
-  FIELDS_OF(RowScales, a, scales, batch, lanes);
+  FIELDS_OF(RowScales, rows, columns, scales, batch, lanes);
+};
 
-  Index own_task() const { return (Index(blockIdx.x) * blockDim.x + threadIdx.x) >> __ffs(lanes) - 1; }
+inline Index own_task(Index block, int lanes) { return (block * blockDim.x + threadIdx.x) >> __ffs(lanes) - 1; }
 
-  // Of `magnitude(i)` below `count`. NaN does not count.
-  template <class Magnitude> Real largest_of(int count, Magnitude magnitude) const {
-    Real largest = 0;
+inline void measure(const LineSizes& lines, Index block, Index batch) {
+  const Index n = lines.a.rows, task = own_task(block, lines.lanes), matrix = task / n;
+  const Real* line = lines.a.data + matrix * lines.a.batch_stride + (task - matrix * n) * lines.a.row_stride;
+  const int lanes = lines.lanes, own = lane() & lanes - 1, count = matrix < batch ? n : 0;
+  pdl_launch_dependents();
+  pdl_wait();
+  Real largest = 0;
 #pragma unroll 8
-    for (int i = lane() & lanes - 1; i < count; i += lanes) largest = fmax(largest, magnitude(i));
-    return largest_over_lanes(lanes, largest);
+  for (int i = own; i < count; i += lanes) largest = fmax(largest, fabs(line[i * lines.a.column_stride]));
+  largest = largest_over_lanes(lanes, largest);
+  if (count && own == 0) lines.sizes[task] = scaling_exponent(largest);
+}
+
+extern "C" __global__ void line_sizes(const __grid_constant__ RowScales problem) {
+  const bool has_rows = blockIdx.x < problem.rows.blocks;
+  measure(has_rows ? problem.rows : problem.columns, blockIdx.x - (has_rows ? 0 : problem.rows.blocks), problem.batch);
+}
+
+// Of a matrix's lines that are not zero.
+struct Spread {
+  int largest = kLeastExponent, least = kBias;
+  Index shortfall = 0;  // the sum of their distances from the largest
+
+  Spread(const int* sizes, int n, int lanes) {
+    int count = 0;
+#pragma unroll 4
+    for (int i = lane() & lanes - 1; i < n; i += lanes)
+      if (const int size = sizes[i]; size > kLeastExponent)
+        largest = max(largest, size), least = min(least, size), shortfall -= size, ++count;
+    largest = largest_over_lanes(lanes, largest), least = -largest_over_lanes(lanes, -least);
+    shortfall = over_lanes(lanes, shortfall + Index(count) * largest, [](Index x, Index y) { return x + y; });
   }
 };
 
-// Each row's largest magnitude waits in its scale's place.
-extern "C" __global__ void row_sizes(const __grid_constant__ RowScales problem) {
-  const Index n = problem.a.rows, task = problem.own_task(), matrix = task / n;
-  const Real* row = problem.a.data + matrix * problem.a.batch_stride + (task - matrix * n) * problem.a.row_stride;
-  pdl_launch_dependents();
-  pdl_wait();
-  const bool exists = matrix < problem.batch;
-  const Real size = problem.largest_of(exists ? n : 0, [&](int i) { return fabs(row[i * problem.a.column_stride]); });
-  if (exists && (lane() & problem.lanes - 1) == 0) problem.scales[task] = size;
+// The least exponent, up to zero, that takes none of a row's entries below the normal numbers.
+inline int exact_limit(const View& a, int row) {
+  int limit = 1 - kBias;
+#pragma unroll 1
+  for (int column = 0; column < a.columns; ++column)
+    if (const Real entry = *a.address(row, column); entry != 0) limit = max(limit, 1 - kBias - exponent_of(entry));
+  return min(limit, 0);
 }
 
 extern "C" __global__ void row_scales(const __grid_constant__ RowScales problem) {
-  constexpr Real kTiny = kIs<float> ? 0x1p-126 : 0x1p-1022;
-  const int n = problem.own_task() < problem.batch ? problem.a.rows : 0;
-  Real* scales = problem.scales + problem.own_task() * n;
+  constexpr int kMost = kBias - 1;  // of a scale's exponent
+  const int lanes = problem.lanes;
+  const Index matrix = own_task(blockIdx.x, lanes);
+  const int n = matrix < problem.batch ? problem.rows.a.rows : 0;
+  const int* sizes = problem.rows.sizes + matrix * n;
   pdl_launch_dependents();
   pdl_wait();
-  const Real largest = problem.largest_of(n, [&](int row) { return scales[row]; });
-  const Real least = is_finite(largest) ? largest * (MARGIN * kTiny) : 0;
-  for (int row = lane() & problem.lanes - 1; row < n; row += problem.lanes)
-    scales[row] = scales[row] < least ? power_of_two(exponent_of(fmin(least / scales[row], 1 / kTiny))) : 1;
+  const Spread rows(sizes, n, lanes), columns(problem.columns.sizes + matrix * n, n, lanes);
+  const bool are_units = ROW_WEIGHT * rows.shortfall >= COLUMN_WEIGHT * columns.shortfall;
+  const int level = rows.largest - (are_units ? MARGIN : kMost - MARGIN);
+  const int wanted = max(min(-columns.least, kMost - max(level - rows.least, 0)), 0);
+  const int common = min(wanted, kBias - HEADROOM - rows.largest);
+  for (int row = lane() & lanes - 1; row < n; row += lanes) {
+    const bool is_scaled = sizes[row] > kLeastExponent && rows.largest <= kBias;
+    int exponent = is_scaled ? min(max(level - sizes[row], 0) + common, kMost) : 0;
+    if (exponent < 0) exponent = max(exponent, exact_limit(problem.rows.a.view(matrix), row));
+    problem.scales[matrix * n + row] = power_of_two(exponent);
+  }
 }

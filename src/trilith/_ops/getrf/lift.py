@@ -1,14 +1,19 @@
-"""LU for determinants. Rows far below the largest are scaled up first, or their multipliers would underflow.
+"""LU for determinants. The rows are first scaled by powers of two, which is exact.
 
-Scaling up by powers of two is exact. Most matrices have no such row, and keep their usual factors.
+Pivoting ignores the columns' units but not the rows': what rounding leaves of a zero in a large row can beat a small
+row's true pivot. So small rows are lifted to near the largest. If the columns' sizes are spread more than the rows',
+the units are theirs, and that would do harm. Then only rows whose multipliers would underflow are lifted.
+
+All rows are also scaled alike, to bring the least column up to 1, and to leave room above the largest entry.
 """
 
+import math
 from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trilith._jit.arguments import Pointer
+from trilith._jit.arguments import Pointer, Workspace
 from trilith._jit.device import DeviceInfo
 from trilith._jit.kernel import Launch
 from trilith._jit.program import Program
@@ -17,18 +22,31 @@ from trilith._kernels.views import Views
 from trilith._ops.gemm.geam import build_geam
 from trilith._ops.getrf.build import build as getrf
 from trilith._rounding import divide_up, next_power_of_2
-from trilith._tensor.dtypes import power_of_two_below
+from trilith._tensor.dtypes import exponents_of, ldexp
 from trilith._tensor.folding import Operand, Operands
 from trilith._torch.operation import launch
 
-_MARGIN = 64  # over the least normal number, for a typical multiplier
+# In bits: how far a row may stay below the largest, or a multiplier above underflow; and room for the entries' growth.
+_MARGIN, _HEADROOM = 6, 16
+_ROW_WEIGHT, _COLUMN_WEIGHT = 5, 4  # where both have units, lifting is the better way
 _THREADS, _ENTRIES_FOR_A_LANE = 128, 4
+_LANES_ACROSS_STRIDES = 4  # a warp still reads whole sectors
+
+
+class LineSizes(NamedTuple):
+    """The rows of `a`, and the thread blocks that measure them."""
+
+    a: Views
+    sizes: Annotated[Pointer, "int*"]
+    lanes: int
+    blocks: int
 
 
 class RowScales(NamedTuple):
     """The argument of both kernels in lift.cu."""
 
-    a: Views
+    rows: LineSizes
+    columns: LineSizes
     scales: Annotated[Pointer, "Real*"]
     batch: int
     lanes: int
@@ -46,17 +64,25 @@ def build(
     operands, factoring = Operands(scales, a=a), getrf(device, LU, pivots, info, LU, True, needs_marks=False)
     if (batch := operands.as_one(operands.batch)) is None or factoring is None:
         return None
-    n, matrices = a.shape[-1], Views.of(a, batch.strides["a"])
-    lanes = lanes_for(n)
+    n, matrices, workspace = a.shape[-1], Views.of(a, batch.strides["a"]), Workspace()
 
-    def launch_of(entry: str, tasks: int, lanes: int) -> Launch:
-        kernel = kernel_of("_ops/getrf/lift.cu", entry, RowScales, a.dtype, device, MARGIN=_MARGIN)
-        problem = RowScales(matrices, scales.data, batch.size, lanes)
-        return Launch(kernel, divide_up(tasks * lanes, _THREADS), _THREADS, 0).given(problem)
+    def sizes_of(lines: Views) -> LineSizes:
+        lanes = min(lanes_for(n), WARP if lines.column_stride < lines.row_stride else _LANES_ACROSS_STRIDES)
+        sizes = workspace.take(torch.int32, batch.size * n)
+        return LineSizes(lines, sizes, lanes, divide_up(batch.size * n * lanes, _THREADS))
 
-    measuring = launch_of("row_sizes", batch.size * n, lanes if a.stride(-1) < a.stride(-2) else 1)
-    scaling = launch_of("row_scales", batch.size, lanes), build_geam(device, LU, a, alpha=scales)
-    return Program(measuring, *scaling, factoring)
+    problem = RowScales(sizes_of(matrices), sizes_of(matrices.transposed()), scales.data, batch.size, lanes_for(n))
+    defines = {"MARGIN": _MARGIN, "HEADROOM": _HEADROOM, "ROW_WEIGHT": _ROW_WEIGHT, "COLUMN_WEIGHT": _COLUMN_WEIGHT}
+
+    def launch_of(entry: str, blocks: int) -> Launch:
+        kernel = kernel_of("_ops/getrf/lift.cu", entry, RowScales, a.dtype, device, **defines)
+        return Launch(kernel, blocks, _THREADS, 0).given(problem)
+
+    measuring = launch_of("line_sizes", problem.rows.blocks + problem.columns.blocks)
+    choosing = launch_of("row_scales", divide_up(batch.size * problem.lanes, _THREADS))
+    return Program(
+        Program(measuring, choosing, workspaces=[workspace]), build_geam(device, LU, a, alpha=scales), factoring
+    )
 
 
 def restage(a: Tensor, **results: Tensor) -> None:
@@ -72,6 +98,18 @@ def reference(a: Tensor) -> tuple[Tensor, ...]:
 
 
 def _scales_of(a: Tensor) -> Tensor:
-    tiny, sizes = torch.finfo(a.dtype).tiny, torch.linalg.vector_norm(a, torch.inf, -1, keepdim=True)
-    least = sizes.amax(-2, keepdim=True).nan_to_num(0, 0) * (_MARGIN * tiny)
-    return power_of_two_below((least / sizes).clamp(max=1 / tiny).where(sizes < least, 1))
+    magnitudes, most = a.abs(), -int(math.log2(torch.finfo(a.dtype).tiny))
+    row_sizes, column_sizes = magnitudes.amax(-1, keepdim=True), magnitudes.amax(-2)[..., None]
+    largest = exponents_of(row_sizes.amax(-2, keepdim=True))
+    rows, columns = (
+        (largest - exponents_of(each)).where(each > 0, 0) for each in (row_sizes, column_sizes)
+    )  # below it
+    are_units = _ROW_WEIGHT * rows.sum(-2, keepdim=True) >= _COLUMN_WEIGHT * columns.sum(-2, keepdim=True)
+    lifts = (rows - torch.where(are_units, _MARGIN, most - _MARGIN)).clamp(min=0)
+    wanted = (columns.amax(-2, keepdim=True) - largest).minimum(most - lifts.amax(-2, keepdim=True)).clamp(min=0)
+    exponents = (lifts + wanted.minimum(most + 1 - _HEADROOM - largest)).clamp(max=most)
+    if (exponents < 0).any():
+        least = exponents_of(magnitudes.where(a != 0, 1).amin(-1, keepdim=True))
+        exponents = exponents.maximum((-most - least).clamp(max=0))
+    is_scaled = (row_sizes > 0) & row_sizes.isfinite().all(-2, keepdim=True)
+    return ldexp(torch.ones_like(row_sizes), exponents.where(is_scaled, 0)).to(a.dtype)
