@@ -313,6 +313,10 @@ def check_bad_arguments_raise_on_every_rank():
     whole = damped_gram(n=n).to(DEVICE)
     a, b = spread(whole, 0), normal(n, 1).to(DEVICE)
     uneven = whole[: 3 if is_last else 5 if RANK == 0 else 4]
+    room = whole.new_zeros(5, n)
+    shifted = partial(
+        trilith.cholesky, joined(room[:4], (n, n), 0), out=joined(room[1:] if is_last else room[:4], (n, n), 0)
+    )
     other_mesh = DeviceMesh.from_group(distributed.group.WORLD, DEVICE, mesh_dim_names=("other",))
     for call, message in [
         (lambda: trilith.cholesky(spread(whole[1:], 0)), "square"),
@@ -323,6 +327,7 @@ def check_bad_arguments_raise_on_every_rank():
         # Each of these is wrong on only some ranks.
         (lambda: trilith.cholesky(joined(uneven, (n, n), 0)), rf"on rank 0, the share of A has shape \(5, {n}\)"),
         (lambda: trilith.cholesky(DTensor.from_local(uneven, MESH, [Shard(0)])), "the same call"),
+        (shifted, f"on rank {RANKS - 1}, out overlaps A"),
         (lambda: trilith.cholesky(a, upper=is_last), f"rank {RANKS - 1} calls .*upper=True"),
         (lambda: trilith.solve_spd(a, b.float() if is_last else b), "float32 .* but rank 0"),
         (lambda: trilith.solve_spd(a, b.to("meta") if is_last else b), f"on rank {RANKS - 1}, B is on meta, but"),

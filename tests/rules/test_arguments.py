@@ -103,6 +103,27 @@ class Subclass(torch.Tensor):
     pass
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [lambda x: x.as_subclass(Subclass), partial(torch.nn.Parameter, requires_grad=False)],
+    ids=["subclass", "parameter"],
+)
+def test_outputs_and_inputs_that_are_subclasses_may_not_overlap(kind):
+    a, room = torch.eye(3), torch.zeros(4, 3)
+    for call, message in [
+        (lambda: trilith.qr(a, out=(kind(room[:3]), kind(room[1:]))), r"out\[1\] overlaps out\[0\]"),
+        (lambda: trilith.cholesky(kind(room[:3]), out=room[1:]), "out overlaps A"),
+        (lambda: trilith.blas.gemm(room[:3], a, kind(room[1:])), "c overlaps a"),
+        (lambda: trilith.blas.gemm_batched([a, a], [a, a], [kind(room[:3]), room[1:]]), "overlaps c_list"),
+        (lambda: trilith.inv(room[1:], out=kind(room[:0])), "is an empty view|shares its memory with A"),
+    ]:
+        with pytest.raises(trilith.ArgumentError, match=message):
+            call()
+    assert not room.any()
+    for out in (torch.empty(0), a):
+        assert torch.equal(trilith.inv(a, out=kind(out)), torch.eye(3))
+
+
 @pytest.mark.parametrize("way", ["negated", "subclass", "forward mode", "dispatch mode"])
 def test_outputs_that_overlap_in_a_call_that_goes_through_the_dispatcher(way):
     """Its results are computed apart, but one would still be copied over another."""

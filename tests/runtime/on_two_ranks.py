@@ -131,6 +131,14 @@ def check_an_output_may_be_the_input():
     assert_same([sharded, info], [a.inverse(), torch.zeros(4, dtype=torch.int32)])
 
 
+def check_outputs_may_not_overlap():
+    a, room = spread(problem((4,), ())[0], Shard(0)), spread(torch.zeros(4, N + 1, N).double(), Shard(0))
+    with pytest.raises(trilith.ArgumentError, match=r"out\[1\] overlaps out\[0\]"):
+        trilith.qr(a, out=(room[:, :N], room[:, 1:]))
+    with pytest.raises(trilith.ArgumentError, match="out overlaps a"):
+        trilith.matmul(a, a, out=a)
+
+
 def check_what_was_changed_in_place_gives_no_gradient():
     a, b = (spread(x, Shard(0)).requires_grad_() for x in problem((4,), (4,)))
     unharmed = trilith.cholesky(a)
@@ -173,6 +181,7 @@ check_second_derivatives()
 check_one_factor_serves_every_rank()
 check_a_cut_through_the_matrices_is_gathered()
 check_an_output_may_be_the_input()
+check_outputs_may_not_overlap()
 check_what_was_changed_in_place_gives_no_gradient()
 check_a_compiled_call()
 check_a_failure_is_its_own_rank_s()

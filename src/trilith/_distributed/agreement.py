@@ -1,6 +1,6 @@
 """Before any work, the ranks compare their calls. One that raised alone would leave the others waiting."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor, Shard
 from trilith._distributed.grid import Grid
 from trilith._distributed.shares import run_of
 from trilith._errors import ArgumentError, TrilithError
+from trilith._tensor.outputs import Output
+from trilith._torch.operation import check_apart
 
 _MAX_BYTES = 1024
 _FAULT = "!"
@@ -26,6 +28,8 @@ def agree(grid: Grid, matrix: DTensor, function: str, arguments: Mapping[str, An
     own = f"{function}({', '.join(f'{name}={_described(x)}' for name, x in named)})"
     if faults := [fault for name, x in named if (fault := _fault_of(name, x, matrix))]:
         own = _FAULT + faults[0]
+    elif fault := _overlap_among(named):
+        own = _FAULT + fault
     calls = _gathered(grid, own, matrix.device)
     for rank, call in enumerate(calls):
         if call.startswith(_FAULT):
@@ -78,6 +82,18 @@ def _described(value: Any) -> str:
     facts += map(repr, value.placements) if isinstance(value, DTensor) else []
     facts += ["with a gradient"] * (value.requires_grad and torch.is_grad_enabled())
     return f"<{', '.join(facts)}>"
+
+
+def _overlap_among(named: Sequence[tuple[str, Any]]) -> str | None:
+    """The function's own check, which finds nothing on a rank whose share is empty, or lies elsewhere."""
+    outs = [x for name, x in named if name == "out" and x is not None]
+    outputs = [Output(f"out[{place}]" if len(outs) > 1 else "out", x, x.shape) for place, x in enumerate(outs)]
+    try:
+        if outputs:
+            check_apart(outputs, {}, {name: x for name, x in named if name != "out"})
+    except ArgumentError as error:
+        return str(error)
+    return None
 
 
 def _fault_of(name: str, value: Any, matrix: DTensor) -> str | None:

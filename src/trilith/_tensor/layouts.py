@@ -62,16 +62,16 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     return _overlap(_layout_of(first), _layout_of(second), other_start - start)
 
 
-def overlapping_pairs(tensors: Sequence[Tensor], written: int) -> Iterator[tuple[int, int]]:
+def overlapping_pairs(tensors: Sequence[Tensor | None], written: int) -> Iterator[tuple[int, int]]:
     """The indices of each of the first `written` tensors and each other that it overlaps."""
-    bounds = [(*_bounds(tensor), index) for index, tensor in enumerate(tensors) if tensor.numel()]
-    open_ranges: list[tuple[int, int]] = []
-    for start, end, index in sorted(bounds):
-        open_ranges = [(other_end, other) for other_end, other in open_ranges if other_end > start]
-        for _, other in open_ranges:
-            if min(index, other) < written and overlap(tensors[index], tensors[other]):
+    bounds = [(*_bounds(x), index, x) for index, x in enumerate(tensors) if x is not None and x.numel()]
+    open_ranges: list[tuple[int, int, Tensor]] = []
+    for start, end, index, tensor in sorted(bounds):
+        open_ranges = [each for each in open_ranges if each[0] > start]
+        for _, other, neighbour in open_ranges:
+            if min(index, other) < written and overlap(tensor, neighbour):
                 yield min(index, other), max(index, other)
-        open_ranges.append((end, index))
+        open_ranges.append((end, index, tensor))
 
 
 def overlaps_itself(tensor: Tensor) -> bool:

@@ -203,11 +203,18 @@ def is_plain_call(*arguments: Any) -> bool:
     return True
 
 
-def has_addresses(value: Any) -> bool:
-    """Whether it is a tensor that can be tested for overlap, even if its call must go through the dispatcher."""
-    if is_compiling() or are_transforms_active() or is_tracing():
-        return False
-    return type(value) in PLAIN_TYPES and has_storage(value) and not (value.is_meta or is_zero_tensor(value))
+def memory_of(value: Any) -> Tensor | None:
+    """What stands for a tensor in a test for overlap, even if its call must go through the dispatcher.
+
+    That is itself, or the one tensor that it wraps, as a DTensor does its share. None if there are no addresses.
+    """
+    if is_compiling() or are_transforms_active() or is_tracing() or not isinstance(value, Tensor):
+        return None
+    if type(value).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return value if has_storage(value) and not (value.is_meta or is_zero_tensor(value)) else None
+    names = value.__tensor_flatten__()[0] if hasattr(value, "__tensor_flatten__") else ()
+    wrapped = [x for name in names if isinstance(x := getattr(value, name), Tensor)]
+    return memory_of(wrapped[0]) if len(wrapped) == 1 else None
 
 
 def with_versions(tensors: Iterable[Tensor]) -> list[tuple[Tensor, int]]:

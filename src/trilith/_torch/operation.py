@@ -22,7 +22,7 @@ from trilith._tensor.layouts import same_view
 from trilith._tensor.outputs import Output, as_output, check_memory, copy_into
 from trilith._torch.autograd import Derivatives
 from trilith._torch.call_cache import Run, cached, note, queue
-from trilith._torch.internals import has_addresses, is_plain_call, is_view
+from trilith._torch.internals import is_plain_call, is_view, memory_of
 from trilith._torch.library import Operator
 
 Build = Callable[..., Program | None]
@@ -173,20 +173,30 @@ def check_apart(outputs: Sequence[Output], inputs: Mapping[str, Any], may_replac
     tensors += [output.tensor for output in outputs]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise ArgumentError(f"a derivative is wanted, but a call that writes to {outputs[0].name} has none")
-    checked = [output for output in outputs if has_addresses(output.tensor)]
-    taken, replaceable = ({key: x for key, x in each.items() if has_addresses(x)} for each in (inputs, may_replace))
-    for name, out, shape in checked:
-        if out.shape != shape and (is_view(out) or not out.untyped_storage().resizable()):
-            raise ArgumentError(f"{name} is an empty view, but only a tensor with memory of its own can be resized")
-        if out.shape != shape and (twins := [x.name for x in checked if x.name != name and _are_twins(x, out)]):
-            raise ArgumentError(f"{name} shares its memory with {twins[0]}, but needs its own to be resized")
+    written = _memories({output.name: output.tensor for output in outputs})
+    taken, replaceable = _memories(inputs), _memories(may_replace)
+    for name, given, shape in outputs:
+        if (out := written.get(name)) is None:
+            continue
+        if given.shape != shape:
+            _check_resizable(name, out, {key: x for key, x in (taken | replaceable).items() if x.numel()} | written)
         check_memory(name, out, taken | {key: x for key, x in replaceable.items() if not same_view(out, x)})
         taken[name] = out
 
 
-def _are_twins(output: Output, empty: Tensor) -> bool:
-    """Whether they have one storage, which their addresses do not tell while it is empty."""
-    return output.tensor.untyped_storage() is empty.untyped_storage()
+def _memories(values: Mapping[str, Any]) -> dict[str, Tensor]:
+    memories = {name: memory_of(value) for name, value in values.items()}
+    return {name: memory for name, memory in memories.items() if memory is not None}
+
+
+def _check_resizable(name: str, empty: Tensor, others: Mapping[str, Tensor]) -> None:
+    storage = empty.untyped_storage()
+    is_shared = is_view(empty) and (type(empty) is Tensor or storage.nbytes())  # `as_subclass` makes a view of anything
+    if is_shared or not storage.resizable():
+        raise ArgumentError(f"{name} is an empty view, but only a tensor with memory of its own can be resized")
+    # Addresses do not tell whether two have one storage, while one is empty.
+    if twins := [other for other, x in others.items() if other != name and x.untyped_storage() is storage]:
+        raise ArgumentError(f"{name} shares its memory with {twins[0]}, but needs its own to be resized")
 
 
 def _launch(build: Build, arguments: Mapping[str, Any]) -> tuple[Program, dict[str, Any]] | None:

@@ -14,7 +14,7 @@ from trilith._tensor.checks import Array, Precision, Scalar, as_operand, as_writ
 from trilith._tensor.layouts import overlapping_pairs
 from trilith._tensor.outputs import Output
 from trilith._torch.call_cache import writes
-from trilith._torch.internals import has_addresses, is_plain_call
+from trilith._torch.internals import is_plain_call, memory_of
 from trilith._torch.operation import check_apart, launch
 from trilith.blas._arguments import Update, checked_update
 from trilith.blas._products import gemm
@@ -46,7 +46,7 @@ def gemm_batched(
     update = checked_update(firsts, shape, c[0] if c else None, alpha, beta, precision, out_dtype, c_name)
     is_plain = is_plain_call(*a, *b, *(c or ()), update.alpha, update.beta)
     if c:
-        _check_outputs(a, b, c, update, is_plain or all(map(has_addresses, (*a, *b, *c))))
+        _check_outputs(a, b, c, update, is_plain)
 
     if is_plain and launcher.current.runs_kernels_on(a[0]) and all(map(_share_strides, (a, b, c or a))):
         results = c or list(a[0].new_empty((len(a), *shape), dtype=update.dtype))
@@ -78,12 +78,13 @@ def _as_matrices(name: str, given: Sequence[Array], a_list: Sequence[Array]) -> 
     return matrices
 
 
-def _check_outputs(a: list[Tensor], b: list[Tensor], c: list[Tensor], update: Update, may_overlap: bool) -> None:
+def _check_outputs(a: list[Tensor], b: list[Tensor], c: list[Tensor], update: Update, is_plain: bool) -> None:
     for index, matrix in enumerate(c):
         check_apart(
             [Output(f"c_list[{index}]", matrix, matrix.shape)], {"alpha": update.alpha, "beta": update.beta}, {}
         )
-    if may_overlap and (pair := next(overlapping_pairs([*c, *a, *b], written=len(c)), None)):
+    memories = [*c, *a, *b] if is_plain else [*map(memory_of, (*c, *a, *b))]
+    if pair := next(overlapping_pairs(memories, written=len(c)), None):
         one, other = (f"{'cab'[index // len(c)]}_list[{index % len(c)}]" for index in pair)
         raise ArgumentError(f"{one} overlaps {other}, but needs memory of its own")
 
