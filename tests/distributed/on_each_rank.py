@@ -434,6 +434,26 @@ def check_with_dtensor_s_own_operators():
             torch.testing.assert_close(x.full_tensor(), torch.linalg.solve(a, b))
 
 
+def check_a_bad_call_raises_all_over_a_mesh_of_two_axes():
+    if (RANKS, DEVICE) != (4, "cpu"):
+        return
+    mesh, whole, b, is_last = init_device_mesh("cpu", (2, 2)), damped_gram(n=8), normal(8, 1), RANK == 3
+    rows, columns = (
+        distribute_tensor(whole, mesh, placements, src_data_rank=None)
+        for placements in ([Replicate(), Shard(0)], [Shard(1), Replicate()])
+    )
+    for call, message in [
+        (lambda: trilith.cholesky(rows, upper=is_last), "rank 3 calls .*upper=True"),
+        (lambda: trilith.solve_spd(columns, b.to("meta") if RANK == 1 else b), "on rank 1, B is on meta"),
+        (lambda: trilith.solve_spd(rows, b[RANK // 2 :]), r"rank 2 calls .*\(7, 1\)"),
+        (lambda: trilith.solve_spd(rows, b + RANK // 2), "other values on rank 2"),
+        (lambda: trilith.cholesky(columns if is_last else rows), "rank 3 calls"),
+    ]:
+        with pytest.raises(trilith.ArgumentError, match=message):
+            call()
+    torch.testing.assert_close(local(trilith.solve_spd(rows, b)), torch.linalg.solve(whole, b))
+
+
 if DEVICE == "cuda":
     torch.cuda.set_device(0)
 torch.set_num_threads(1 if DEVICE == "cpu" else 4)

@@ -1,13 +1,16 @@
-"""Before any work, the ranks compare their calls. One that raised alone would leave the others waiting."""
+"""Before any work, the ranks compare their calls. One that raised alone would leave the others waiting.
+
+All ranks of the mesh take part, also those that only replicate the matrix. They are numbered in the mesh's order.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from trilith._distributed.grid import Grid
 from trilith._distributed.shares import run_of
 from trilith._errors import ArgumentError, TrilithError
 from trilith._tensor.outputs import Output
@@ -18,7 +21,7 @@ _FAULT = "!"
 _ROUNDINGS = 64  # in eps; ranks that each compute a tensor may round it differently
 
 
-def agree(grid: Grid, matrix: DTensor, function: str, arguments: Mapping[str, Any]) -> None:
+def agree(matrix: DTensor, function: str, arguments: Mapping[str, Any]) -> None:
     """Raise the same error on every rank, unless all have like arguments, with sound shares. This waits for the GPU."""
     if matrix.is_cuda and torch.cuda.is_current_stream_capturing():
         raise TrilithError("ranks that share a matrix wait for each other, which a CUDA graph cannot")
@@ -30,7 +33,7 @@ def agree(grid: Grid, matrix: DTensor, function: str, arguments: Mapping[str, An
         own = _FAULT + faults[0]
     elif fault := _overlap_among(named):
         own = _FAULT + fault
-    calls = _gathered(grid, own, matrix.device)
+    calls = _gathered_texts(matrix.device_mesh, own, matrix.device)
     for rank, call in enumerate(calls):
         if call.startswith(_FAULT):
             raise ArgumentError(f"on rank {rank}, {call.removeprefix(_FAULT)}")
@@ -41,11 +44,11 @@ def agree(grid: Grid, matrix: DTensor, function: str, arguments: Mapping[str, An
             )
 
 
-def agree_on_values(grid: Grid, plain: Tensor) -> None:
+def agree_on_values(mesh: DeviceMesh, plain: Tensor) -> None:
     """Raise on every rank unless all have the same values. Each rank reads only some rows of its own."""
-    if grid.size == 1 or not plain.numel():
+    if mesh.size() == 1 or not plain.numel():
         return
-    checksums, slack = grid.gathered(_checksum(plain).double()).tolist(), _ROUNDINGS * torch.finfo(plain.dtype).eps
+    checksums, slack = _gathered(mesh, _checksum(plain).double()).tolist(), _ROUNDINGS * torch.finfo(plain.dtype).eps
     largest, total, norm = checksums[0]
     for rank, (its_largest, its_total, _) in enumerate(checksums):
         if abs(its_largest - largest) > slack * largest or abs(its_total - total) > slack * norm:
@@ -67,9 +70,21 @@ def _checksum(plain: Tensor) -> Tensor:
     return torch.stack([largest, x, norm])
 
 
-def _gathered(grid: Grid, text: str, device: torch.device) -> list[str]:
+def _gathered(mesh: DeviceMesh, row: Tensor) -> Tensor:
+    """Every rank's row. A mesh has groups only along its axes, so each gathers what the later ones have."""
+    rows = row[None]
+    for axis in reversed(range(mesh.ndim)):
+        group = mesh.get_group(axis)
+        table = rows.new_zeros(group.size(), *rows.shape)
+        table[group.rank()] = rows
+        distributed.all_reduce(table, group=group)
+        rows = table.flatten(0, 1)
+    return rows
+
+
+def _gathered_texts(mesh: DeviceMesh, text: str, device: torch.device) -> list[str]:
     codes = torch.tensor(list(text.encode()[:_MAX_BYTES].ljust(_MAX_BYTES, b"\0")), dtype=torch.int32, device=device)
-    return [bytes(row).rstrip(b"\0").decode(errors="replace") for row in grid.gathered(codes).tolist()]
+    return [bytes(row).rstrip(b"\0").decode(errors="replace") for row in _gathered(mesh, codes).tolist()]
 
 
 def _described(value: Any) -> str:

@@ -55,12 +55,6 @@ class Grid:
             self.start_sum(tensor).wait()
         return tensor
 
-    def gathered(self, row: Tensor) -> Tensor:
-        """Every rank's row, in their order."""
-        table = row.new_zeros(self.size, len(row))
-        table[self.rank] = row
-        return self.summed(table)
-
     def swap(self, incoming: Tensor, outgoing: Tensor, incoming_sizes: list[int], outgoing_sizes: list[int]) -> None:
         """Every rank sends a run of entries to every rank."""
         distributed.all_to_all_single(incoming, outgoing, incoming_sizes, outgoing_sizes, group=self._group)

@@ -25,7 +25,7 @@ class CutMatrix:
         assert mesh_axis is not None
         self._matrix, self._mesh, self._mesh_axis = matrix, matrix.device_mesh, mesh_axis
         self._grid = Grid(self._mesh.get_group(mesh_axis), matrix.shape[-1])
-        agree(self._grid, matrix, function, arguments)
+        agree(matrix, function, arguments)
 
     def cholesky(self, upper: bool, precision: Precision) -> tuple[Tensor, Tensor]:
         """The factor, which is cut and laid out as the matrix is, and info."""
@@ -86,7 +86,7 @@ class CutMatrix:
 
     def _as_dtensor(self, x: Tensor) -> DTensor:
         if not isinstance(x, DTensor):
-            agree_on_values(self._grid, x)
+            agree_on_values(self._mesh, x)
         return as_dtensor(x, self._mesh)
 
     def _cut_dimension(self, x: DTensor) -> int | None:
