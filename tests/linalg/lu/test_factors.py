@@ -164,14 +164,14 @@ def test_what_is_not_finite_is_not_lost_and_keeps_pivots_in_range(device, panel_
 @pytest.mark.parametrize("shape", [(5, 5), (7, 3), (40, 23), (23, 40)], ids=str)
 def test_a_pivot_that_overflows_is_nan_but_the_matrix_s_own_inf_stays(any_device, panel_kernel, shape):
     a, last = torch.eye(*shape, device=any_device).repeat(2, 1, 1), min(shape) - 1
-    a[0, last - 1 : last + 1, last - 1 : last + 1] = 3e38 * a.new_tensor([[1, 1], [-1, 1]])
-    a[1, last, last] = math.inf
+    a[0, :2, :2] = 3e38 * a.new_tensor([[1, 1], [-1, 1]])
+    a[1, 1, 1] = math.inf
     in_place, pivots = a.mT.contiguous().mT, a.new_empty(2, last + 1, dtype=torch.int32)
     trilith.lu_factor(in_place, out=(in_place, pivots))
     uneven = trilith.lu_factor(a.expand(2, -1, -1, -1)).LU[1]
     for factors in (trilith.lu_factor(a).LU, trilith.lu_factor(a, pivot=False).LU, in_place, uneven):
-        assert (~factors.isfinite()).nonzero().tolist() == [[0, last, last], [1, last, last]]
-        assert factors[:, last, last].isnan().tolist() == [True, False]
+        assert (~factors.isfinite()).nonzero().tolist() == [[0, 1, 1], [0, last, last], [1, 1, 1]]
+        assert factors.isinf().nonzero().tolist() == [[1, 1, 1]]
 
 
 @pytest.mark.parametrize("shape", [(40, 40), (40, 23), (23, 40), (7, 6)], ids=str)

@@ -39,6 +39,15 @@ def test_a_pivot_that_overflows_gives_nan_but_an_infinite_variance_gives_zeros(a
         assert x[1:, :, 0].tolist() == [[1, 0] + [1] * (n - 2), [1] * n]
 
 
+@pytest.mark.parametrize("n", [3, 40])
+def test_the_steps_after_an_overflow_give_no_finite_entry(any_device, n):
+    a = torch.eye(n, device=any_device)
+    a[:3, :3] = 3e38 * a.new_tensor([[1, 1, 0], [-1, 1, 1], [0, 1, 1]])
+    b = a.new_full((n, 1), 1e37)
+    for x in (trilith.solve(a, b), trilith.lu_solve(*trilith.lu_factor(a), b), trilith.inv(a)):
+        assert x.isnan().all()
+
+
 def test_a_pivot_that_names_no_row_gives_nan(any_device):
     factors, pivots = trilith.lu_factor(normal(4, 6, 6, device=any_device))
     pivots[0, 2], pivots[1, 5], pivots[2, 0] = 0, 7, -(2**31)

@@ -282,7 +282,7 @@ class Factorisation : Deal {
       if (is_open(r)) origins[positions[r]] = row_of(r);
 #pragma unroll 1
     for (int step = threadIdx.x; step < steps; step += blockDim.x)
-      mark_overflow(tile.at(origins[step], step), panel.a.view(matrix), step);
+      mark_overflow(tile.at(origins[step], step), tile.at(origins[steps - 1], steps - 1), panel.a.view(matrix), step);
     __syncthreads();
     Tile::store(lu, [&](int row, int column) { return tile.at(origins[row], column); });
   }

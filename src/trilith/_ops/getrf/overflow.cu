@@ -9,5 +9,7 @@ extern "C" __global__ void mark_overflows(const __grid_constant__ Pivots pivots)
   pdl_wait();
   pdl_launch_dependents();
   if (matrix >= pivots.batch) return;
-  mark_overflow(*pivots.lu.view(matrix).address(column, column), pivots.a.view(matrix), column);
+  const View lu = pivots.lu.view(matrix);
+  const int last = pivots.a.columns - 1;
+  mark_overflow(*lu.address(column, column), *lu.address(last, last), pivots.a.view(matrix), column);
 }

@@ -9,6 +9,7 @@ inline bool has_overflowed(Real pivot, const View& a, int column) {
   return true;
 }
 
-inline void mark_overflow(Real& pivot, const View& a, int column) {
-  if (has_overflowed(pivot, a, column)) pivot = not_a_number();
+// Threads that meet at the last pivot all write NaN, so their order does not matter.
+inline void mark_overflow(Real& pivot, Real& last_pivot, const View& a, int column) {
+  if (has_overflowed(pivot, a, column)) pivot = last_pivot = not_a_number();
 }

@@ -1,5 +1,7 @@
 """A pivot that has overflowed becomes NaN, or every solve with the factors would give zeros.
 
+The steps after it are wrong too. So the last pivot becomes NaN as well, which reaches all of a solution.
+
 One whose column of the matrix has Inf is left, since an infinite variance is a usual way to leave a measurement out.
 The factors alone do not tell the two apart, so the factorisation must. A kernel that holds a whole matrix does it too.
 """
@@ -50,5 +52,7 @@ def marked(factors: Tensor, A: Tensor) -> Tensor:
     """The same in plain PyTorch, in place."""
     diagonal = factors.diagonal(dim1=-2, dim2=-1)
     if (is_infinite := diagonal.isinf()).any():
-        diagonal.masked_fill_(is_infinite & A[..., : diagonal.shape[-1]].isfinite().all(-2), torch.nan)
+        is_marked = is_infinite & A[..., : diagonal.shape[-1]].isfinite().all(-2)
+        is_marked[..., -1] = is_marked.any(-1)
+        diagonal.masked_fill_(is_marked, torch.nan)
     return factors

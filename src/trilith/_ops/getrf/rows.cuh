@@ -28,19 +28,24 @@ struct FactoredRow {
       if (position > step && own < rows) eliminate(step, above);
     }
     info = first_failure(is_zero);
-    mark_own_overflow(a);
+    mark_overflows(a, steps);
     __syncwarp();  // the factors may replace `a`
   }
 
  private:
   // Afterwards, since the steps have no register to spare. Most rows cost only their sum.
-  void mark_own_overflow(const View& a) {
+  bool has_own_overflow(const View& a) const {
     Real sum = 0, pivot = 0;
     UNROLLED for (Real entry : entries.at) sum += entry;
-    if (__builtin_expect(is_finite(sum), true)) return;
+    if (__builtin_expect(is_finite(sum), true)) return false;
     UNROLLED for (int k = 0; k < kLength; ++k) pivot = k == position ? entries.at[k] : pivot;
-    if (position >= a.columns || !has_overflowed(pivot, a, position)) return;
-    UNROLLED for (int k = 0; k < kLength; ++k) entries.at[k] = k == position ? not_a_number() : entries.at[k];
+    return position < a.columns && has_overflowed(pivot, a, position);
+  }
+
+  void mark_overflows(const View& a, int steps) {
+    const bool is_own = has_own_overflow(a);
+    if (__builtin_expect(first_failure(is_own) && (is_own || position == steps - 1), false))
+      UNROLLED for (int k = 0; k < kLength; ++k) entries.at[k] = k == position ? not_a_number() : entries.at[k];
   }
 
   void share_from(int step, Line& shared) const {
