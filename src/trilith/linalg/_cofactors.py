@@ -11,7 +11,7 @@ from trilith._tensor.dtypes import exponents_of, ldexp
 from trilith._torch.autograd import Derivatives
 from trilith._torch.library import on_own_shards
 from trilith._torch.operation import Operation, Result
-from trilith.linalg._lifted_lu import lifted_lu
+from trilith.linalg._lifted_lu import lifted_lu, turned
 from trilith.linalg._lu import LASWP
 from trilith.linalg._solves import SOLVE_TRIANGULAR
 
@@ -19,7 +19,7 @@ _ENTRIES_AT_ONCE = 1 << 22
 _LEAST_EXPONENT = -960  # it leaves all digits above underflow
 
 
-def _cofactors(a: Tensor, factors: Tensor, pivots: Tensor, scales: Tensor) -> Tensor:
+def _cofactors(a: Tensor, factors: Tensor, pivots: Tensor, scales: Tensor, is_transposed: Tensor) -> Tensor:
     """With S A = P L U, det(P / S) S P L^-T adj(U)^T. In float64, since it divides by pivots that may be rounding."""
     if not factors.numel():
         return factors.new_empty(factors.shape)
@@ -27,7 +27,7 @@ def _cofactors(a: Tensor, factors: Tensor, pivots: Tensor, scales: Tensor) -> Te
     adjugate, shift = _signed_adjugate(wide, pivots, scales)
     unscaled = LASWP(SOLVE_TRIANGULAR(wide.mT, adjugate.mT, True, True, True), pivots, True)
     cofactors = unscaled.mul_(scales) if shift is None else ldexp(unscaled, exponents_of(scales) - shift[..., None])
-    return factors.new_empty(factors.shape).copy_(cofactors)
+    return factors.new_empty(factors.shape).copy_(turned(cofactors, is_transposed))
 
 
 def _signed_adjugate(factors: Tensor, pivots: Tensor, scales: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -84,7 +84,7 @@ _DERIVATIVES = Derivatives(
 )
 COFACTORS: Operation = Operation(
     name="cofactors",
-    schema="(Tensor a, Tensor factors, Tensor pivots, Tensor scales) -> Tensor",
+    schema="(Tensor a, Tensor factors, Tensor pivots, Tensor scales, Tensor is_transposed) -> Tensor",
     results=_results,
     reference=_cofactors,
     build=None,

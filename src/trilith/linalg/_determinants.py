@@ -13,7 +13,7 @@ from trilith._torch.call_cache import writes
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._cofactors import COFACTORS
 from trilith.linalg._general import inverted_by
-from trilith.linalg._lifted_lu import lifted_lu
+from trilith.linalg._lifted_lu import lifted_lu, turned
 from trilith.linalg._outputs import checked_outputs, delivered
 
 
@@ -62,8 +62,8 @@ def _from_factors(factors: Tensor, *columns: Tensor) -> Sequence[Tensor]:
     return results
 
 
-def _transposed_inverse(a: Tensor, factors: Tensor, pivots: Tensor, scales: Tensor) -> Tensor:
-    return inverted_by(scales * a, factors, pivots).mT * scales
+def _transposed_inverse(a: Tensor, factors: Tensor, pivots: Tensor, scales: Tensor, is_transposed: Tensor) -> Tensor:
+    return turned(inverted_by(scales * turned(a, is_transposed), factors, pivots).mT * scales, is_transposed)
 
 
 def _det_gradient(_: Wanted, gradient: Tensor, *factored: Tensor) -> Changes:
@@ -97,17 +97,17 @@ _FROM_DIAGONAL = Operation(
 )
 _DET: Operation = Operation(
     name="det",
-    schema="(Tensor a, Tensor factors, Tensor pivots, Tensor scales) -> Tensor",
+    schema="(Tensor a, Tensor factors, Tensor pivots, Tensor scales, Tensor is_transposed) -> Tensor",
     results=lambda factors, **_: _one_for_each_matrix(factors, "out"),
-    reference=lambda a, factors, pivots, scales: _from_factors(factors, pivots, scales)[0],
+    reference=lambda factors, pivots, scales, **_: _from_factors(factors, pivots, scales)[0],
     build=None,
     derivatives=Derivatives(lambda _, *factored: factored, _det_gradient, _det_tangent),
 )
 _SLOGDET: Operation = Operation(
     name="slogdet",
-    schema="(Tensor a, Tensor factors, Tensor pivots, Tensor scales) -> (Tensor sign, Tensor logabsdet)",
+    schema="(Tensor a, Tensor factors, Tensor pivots, Tensor scales, Tensor is_transposed) -> (Tensor, Tensor)",
     results=lambda factors, **_: _one_for_each_matrix(factors, *SignedLogarithm._fields),
-    reference=lambda a, factors, pivots, scales: _from_factors(factors, pivots, scales)[1:],
+    reference=lambda factors, pivots, scales, **_: _from_factors(factors, pivots, scales)[1:],
     build=None,
     derivatives=Derivatives(lambda _, *factored: factored, _slogdet_gradient, _slogdet_tangents),
 )

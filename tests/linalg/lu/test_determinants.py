@@ -84,6 +84,29 @@ def test_the_units_of_sparse_matrices_do_not_matter(any_device, axis):
     assert_close(logarithm.cpu().double(), exact.logabsdet + units.double().log().sum((1, 2)), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("side", [1, 4])
+def test_block_triangular_matrices_of_either_kind_however_ill_conditioned(any_device, side):
+    """As the Jacobians of autoregressive flows are. Pivoting in a lower one would leave no digit."""
+    n, blocks = 40, torch.arange(40) // side
+    on_diagonal = torch.block_diag(*torch.randn(n // side, side, side) / 4 + 2 * torch.eye(side))
+    units = 2.0 ** torch.randint(-20, 21, (n, 1))
+    lower = (30 * torch.randn(n, n) * (blocks[:, None] > blocks) + on_diagonal) * torch.stack([units**0, units])
+    a = torch.cat([lower, lower.mT]).to(any_device)
+    exact = (
+        torch.linalg.slogdet(on_diagonal.double()).logabsdet + torch.tensor([0, 1, 0, 1]) * units.double().log().sum()
+    )
+    assert_close(trilith.slogdet(a).logabsdet.cpu().double(), exact, atol=1e-4, rtol=0)
+
+
+def test_each_triangular_matrix_of_a_batch_gets_its_own_derivatives(any_device):
+    lower = 4 * torch.rand(40, 40).tril(-1).neg() + torch.eye(40)  # no term of its inverse cancels another
+    inverse = torch.linalg.solve_triangular(lower.double(), torch.eye(40).double(), upper=False)
+    a, exact = torch.stack([lower, lower.mT]).to(any_device), torch.stack([inverse.mT, inverse])
+    for function in (trilith.det, lambda a: trilith.slogdet(a).logabsdet):
+        gradient = grad(lambda a, function=function: function(a).sum())(a)
+        assert_close(gradient.cpu().double(), exact, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("n", [2, 40])
 def test_pivots_that_would_overflow_or_underflow(any_device, dtype, n):
     info = torch.finfo(dtype)

@@ -1,4 +1,7 @@
-"""LU for determinants. The rows are first scaled by powers of two, which is exact.
+"""LU for determinants. A matrix may first be transposed, and its rows are scaled by powers of two. Both are exact.
+
+Pivoting leaves an upper triangular matrix as it is, but mixes a lower one's rows, which can cost every digit. So the
+triangle that has more zeros is made the lower.
 
 Pivoting ignores the columns' units but not the rows': what rounding leaves of a zero in a large row can beat a small
 row's true pivot. So small rows are lifted to near the largest. If the columns' sizes are spread more than the rows',
@@ -38,6 +41,7 @@ class LineSizes(NamedTuple):
 
     a: Views
     sizes: Annotated[Pointer, "int*"]
+    zeros: Annotated[Pointer, "int*"]
     lanes: int
     blocks: int
 
@@ -48,6 +52,10 @@ class RowScales(NamedTuple):
     rows: LineSizes
     columns: LineSizes
     scales: Annotated[Pointer, "Real*"]
+    is_transposed: Annotated[Pointer, "bool*"]
+    of_matrix: Annotated[Pointer, "Real*"]
+    of_transpose: Annotated[Pointer, "Real*"]
+    """One of these two has the scales, and the other zeros."""
     batch: int
     lanes: int
 
@@ -58,7 +66,7 @@ def lanes_for(entries: int) -> int:
 
 
 def build(
-    device: DeviceInfo, LU: Operand, pivots: Operand, scales: Operand, info: Operand, a: Operand
+    device: DeviceInfo, LU: Operand, pivots: Operand, scales: Operand, is_transposed: Operand, info: Operand, a: Operand
 ) -> Program | None:
     """For new results, and an evenly spaced batch."""
     operands, factoring = Operands(scales, a=a), getrf(device, LU, pivots, info, LU, True, needs_marks=False)
@@ -68,10 +76,12 @@ def build(
 
     def sizes_of(lines: Views) -> LineSizes:
         lanes = min(lanes_for(n), WARP if lines.column_stride < lines.row_stride else _LANES_ACROSS_STRIDES)
-        sizes = workspace.take(torch.int32, batch.size * n)
-        return LineSizes(lines, sizes, lanes, divide_up(batch.size * n * lanes, _THREADS))
+        sizes, zeros = (workspace.take(torch.int32, batch.size * n) for _ in range(2))
+        return LineSizes(lines, sizes, zeros, lanes, divide_up(batch.size * n * lanes, _THREADS))
 
-    problem = RowScales(sizes_of(matrices), sizes_of(matrices.transposed()), scales.data, batch.size, lanes_for(n))
+    alpha, beta = (Operand.in_workspace(workspace, scales.shape, a.dtype) for _ in range(2))
+    results = scales.data, is_transposed.data, alpha.data, beta.data
+    problem = RowScales(sizes_of(matrices), sizes_of(matrices.transposed()), *results, batch.size, lanes_for(n))
     defines = {"MARGIN": _MARGIN, "HEADROOM": _HEADROOM, "ROW_WEIGHT": _ROW_WEIGHT, "COLUMN_WEIGHT": _COLUMN_WEIGHT}
 
     def launch_of(entry: str, blocks: int) -> Launch:
@@ -80,9 +90,8 @@ def build(
 
     measuring = launch_of("line_sizes", problem.rows.blocks + problem.columns.blocks)
     choosing = launch_of("row_scales", divide_up(batch.size * problem.lanes, _THREADS))
-    return Program(
-        Program(measuring, choosing, workspaces=[workspace]), build_geam(device, LU, a, alpha=scales), factoring
-    )
+    scaling = build_geam(device, LU, a, a.mT, alpha, beta)
+    return Program(Program(measuring, choosing, scaling, workspaces=[workspace]), factoring)
 
 
 def restage(a: Tensor, **results: Tensor) -> None:
@@ -91,19 +100,21 @@ def restage(a: Tensor, **results: Tensor) -> None:
 
 
 def reference(a: Tensor) -> tuple[Tensor, ...]:
-    """The factors, pivots, scales and info."""
+    """The factors, pivots, scales, which matrices are transposed, and info."""
+    is_zero = a == 0
+    is_transposed = is_zero.triu().sum((-2, -1), keepdim=True) > is_zero.tril().sum((-2, -1), keepdim=True)
+    a = a.mT.where(is_transposed, a)
     scales = _scales_of(a) if a.numel() else a.new_empty(*a.shape[:-1], 1)
     factors, pivots, info = torch.linalg.lu_factor_ex(scales * a)
-    return factors, pivots, scales, info
+    return factors, pivots, scales, is_transposed, info
 
 
 def _scales_of(a: Tensor) -> Tensor:
     magnitudes, most = a.abs(), -int(math.log2(torch.finfo(a.dtype).tiny))
     row_sizes, column_sizes = magnitudes.amax(-1, keepdim=True), magnitudes.amax(-2)[..., None]
     largest = exponents_of(row_sizes.amax(-2, keepdim=True))
-    rows, columns = (
-        (largest - exponents_of(each)).where(each > 0, 0) for each in (row_sizes, column_sizes)
-    )  # below it
+    # In bits below the largest.
+    rows, columns = ((largest - exponents_of(each)).where(each > 0, 0) for each in (row_sizes, column_sizes))
     are_units = _ROW_WEIGHT * rows.sum(-2, keepdim=True) >= _COLUMN_WEIGHT * columns.sum(-2, keepdim=True)
     lifts = (rows - torch.where(are_units, _MARGIN, most - _MARGIN)).clamp(min=0)
     wanted = (columns.amax(-2, keepdim=True) - largest).minimum(most - lifts.amax(-2, keepdim=True)).clamp(min=0)
