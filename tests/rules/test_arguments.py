@@ -120,8 +120,9 @@ def test_outputs_and_inputs_that_are_subclasses_may_not_overlap(kind):
         with pytest.raises(trilith.ArgumentError, match=message):
             call()
     assert not room.any()
-    for out in (torch.empty(0), a):
-        assert torch.equal(trilith.inv(a, out=kind(out)), torch.eye(3))
+    for out in (reused := kind(torch.empty(0)), kind(a)):
+        assert torch.equal(trilith.inv(a, out=out), torch.eye(3))
+    assert torch.equal(trilith.inv(a, out=reused.resize_(0)), torch.eye(3))
 
 
 @pytest.mark.parametrize("way", ["negated", "subclass", "forward mode", "dispatch mode"])

@@ -148,6 +148,7 @@ never_traced: Callable[[Callable[..., Any]], Callable[..., Any]] = (
 # What has no public twin.
 
 is_view: Callable[[Tensor], bool] = _private("torch:Tensor._is_view")
+base_of: Callable[[Tensor], Tensor] = _private("torch:Tensor._base", use=lambda _: attrgetter("_base"))
 version_of: Callable[[Tensor], int] | Missing = _private("torch:Tensor._version", use=lambda _: attrgetter("_version"))
 check_linalg_errors: Callable[..., None] | Missing = _private("torch:ops.aten._linalg_check_errors")
 scaled_mm: Callable[..., Tensor] = _private("torch:_scaled_mm")

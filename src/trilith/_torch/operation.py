@@ -22,7 +22,7 @@ from trilith._tensor.layouts import same_view
 from trilith._tensor.outputs import Output, as_output, check_memory, copy_into
 from trilith._torch.autograd import Derivatives
 from trilith._torch.call_cache import Run, cached, note, queue
-from trilith._torch.internals import is_plain_call, is_view, memory_of
+from trilith._torch.internals import base_of, is_plain_call, is_view, memory_of
 from trilith._torch.library import Operator
 
 Build = Callable[..., Program | None]
@@ -191,7 +191,8 @@ def _memories(values: Mapping[str, Any]) -> dict[str, Tensor]:
 
 def _check_resizable(name: str, empty: Tensor, others: Mapping[str, Tensor]) -> None:
     storage = empty.untyped_storage()
-    is_shared = is_view(empty) and (type(empty) is Tensor or storage.nbytes())  # `as_subclass` makes a view of anything
+    # `as_subclass` makes a view even of a tensor that has no entries.
+    is_shared = is_view(empty) and (type(empty) is Tensor or base_of(empty).numel())
     if is_shared or not storage.resizable():
         raise ArgumentError(f"{name} is an empty view, but only a tensor with memory of its own can be resized")
     # Addresses do not tell whether two have one storage, while one is empty.

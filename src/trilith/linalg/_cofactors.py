@@ -33,12 +33,13 @@ def _cofactors(a: Tensor, factors: Tensor, pivots: Tensor, scales: Tensor, is_tr
 def _signed_adjugate(factors: Tensor, pivots: Tensor, scales: Tensor) -> tuple[Tensor, Tensor | None]:
     """det(P / S) adj(U) 2^shift, and the shift. Where S is float64, the result could be out of range without one.
 
-    With U = D V and a unit diagonal in V, adj(U) is W det(D) D^-1, where W = V^-1. Zero pivots count as 1 in D, and
-    leave rank one: W's column at the first, times its row at the last, times its entries from each to the next.
+    With U = D V and a unit diagonal in V, adj(U) is W det(D) D^-1, where W = V^-1. Zero pivots count as 1 in D, in
+    A's units. They leave rank one: W's column at the first, times its row at the last, times its entries from each to
+    the next.
     """
     diagonal, positions = factors.diagonal(dim1=-2, dim2=-1), torch.arange(factors.shape[-1], device=factors.device)
-    is_zero = diagonal == 0
-    divisors = diagonal.masked_fill(is_zero, 1)
+    is_zero, unit = diagonal == 0, scales.amin(-2).double()
+    divisors = unit.where(is_zero, diagonal)
     latest_zero = positions.where(is_zero, -1).cummax(-1).values
     own_mantissas, own_exponents = divisors.frexp()
     # Small weights come before the solve, since W alone may overflow.
@@ -51,7 +52,7 @@ def _signed_adjugate(factors: Tensor, pivots: Tensor, scales: Tensor) -> tuple[T
     inverse: Tensor = SOLVE_TRIANGULAR(factors / divisors[..., None], sides, True, True, True)
 
     zero_before = torch.nn.functional.pad(latest_zero[..., :-1], (1, 0), value=-1)
-    links = inverse.gather(-2, zero_before.clamp(min=0)[..., None, :])[..., 0, :]
+    links = inverse.gather(-2, zero_before.clamp(min=0)[..., None, :])[..., 0, :] * unit
     first, last = is_zero.byte().argmax(-1)[..., None, None], latest_zero[..., -1:, None]
     rank_one = inverse.take_along_dim(first, -1) * inverse.take_along_dim(last.clamp(min=0), -2)
 

@@ -8,13 +8,17 @@ from torch import Tensor
 
 from trilith._ops.getrf import determinant
 from trilith._tensor.checks import Array, as_square
+from trilith._tensor.dtypes import power_of_two_below
 from trilith._torch.autograd import Changes, Derivatives, Wanted
 from trilith._torch.call_cache import writes
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._cofactors import COFACTORS
-from trilith.linalg._general import inverted_by
+from trilith.linalg._general import SOLVE
 from trilith.linalg._lifted_lu import lifted_lu, turned
 from trilith.linalg._outputs import checked_outputs, delivered
+from trilith.linalg._pinv import largest_entries
+
+_HEADROOM = 2.0**40  # for the condition number
 
 
 class SignedLogarithm(NamedTuple):
@@ -63,7 +67,15 @@ def _from_factors(factors: Tensor, *columns: Tensor) -> Sequence[Tensor]:
 
 
 def _transposed_inverse(a: Tensor, factors: Tensor, pivots: Tensor, scales: Tensor, is_transposed: Tensor) -> Tensor:
-    return turned(inverted_by(scales * turned(a, is_transposed), factors, pivots).mT * scales, is_transposed)
+    """The scales come before the solve, or its result could underflow; but not so far that its sums would overflow."""
+    scaled = scales * turned(a, is_transposed)
+    if not a.shape[-1]:
+        return scaled
+    sizes = largest_entries(scaled.detach(), (-1,))
+    room = sizes / largest_entries(sizes) * (torch.finfo(a.dtype).max / _HEADROOM)
+    early = power_of_two_below(room).nan_to_num(1).clamp(min=1).minimum(scales)
+    inverse = SOLVE(scaled, factors, pivots, early[..., 0].diag_embed(), False)
+    return turned(inverse.mT * (scales / early), is_transposed)
 
 
 def _det_gradient(_: Wanted, gradient: Tensor, *factored: Tensor) -> Changes:

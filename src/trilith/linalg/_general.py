@@ -69,12 +69,6 @@ def is_taken_for_vectors(shape: tuple[int, ...], a: Tensor) -> bool:
     return len(shape) == 1 or shape == a.shape[:-1]
 
 
-def inverted_by(a: Tensor, factors: Tensor, pivots: Tensor) -> Tensor:
-    """A^-1."""
-    inverse: Tensor = SOLVE(a, factors, pivots, identity_like(a), False)
-    return inverse
-
-
 def _inverse(A: Array, out: Any, *, has_info: bool, check_errors: bool) -> Sequence[Tensor]:
     check_flag("check_errors", check_errors)
     a = as_square("A", A)

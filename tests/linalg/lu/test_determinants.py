@@ -98,6 +98,22 @@ def test_block_triangular_matrices_of_either_kind_however_ill_conditioned(any_de
     assert_close(trilith.slogdet(a).logabsdet.cpu().double(), exact, atol=1e-4, rtol=0)
 
 
+def test_a_triangular_band_whose_rows_or_columns_are_shuffled(any_device):
+    band = torch.randn(32, 32).triu(1).tril(4) * 8 + torch.eye(32)
+    a = torch.stack([band.roll(shift, 0) for shift in (2, 4, 16, 28)])
+    assert trilith.det(torch.cat([a, a.mT]).to(any_device)).tolist() == [1] * 8
+
+
+def test_scales_take_no_entry_of_a_gradient_out_of_range(any_device):
+    singular = torch.tensor([[1.0, 0, 1], [2, 0, 3], [5, 0, 4]], dtype=torch.float64)
+    for size in (1e-170, 1e-300):
+        gradient = grad(trilith.det)((singular * singular.new_tensor([size, 1, 1])).to(any_device))
+        assert (gradient[:, 1] / size).tolist() == pytest.approx([7, -1, -1])
+    for size in (1e12, 1e18):
+        gradient = grad(lambda a: trilith.slogdet(a)[1])(torch.tensor([[size, 1 / size], [0, 1 / size]]).to(any_device))
+        assert gradient.flatten().tolist() == pytest.approx([1 / size, 0, -1 / size, size], rel=1e-6, abs=0)
+
+
 def test_each_triangular_matrix_of_a_batch_gets_its_own_derivatives(any_device):
     lower = 4 * torch.rand(40, 40).tril(-1).neg() + torch.eye(40)  # no term of its inverse cancels another
     inverse = torch.linalg.solve_triangular(lower.double(), torch.eye(40).double(), upper=False)
@@ -133,6 +149,11 @@ def test_scaled_rows_leave_float64_s_gradients_in_range(quick_device):
         others = torch.stack([units[1] * units[2], units[0] * units[2], units[0] * units[1]])
         ours = grad(trilith.det)((plain / 4 * units[:, None]).to(quick_device))
         assert_close(ours.cpu(), grad(by_leibniz)(plain / 4) * others[:, None], rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(2, 0, 0), (0, 3, 3)], ids=str)
+def test_empty_gradients(shape):
+    assert grad(lambda a: (trilith.det(a) + trilith.slogdet(a)[1]).sum())(torch.empty(shape)).shape == shape
 
 
 def test_more_mantissas_than_one_product_holds():

@@ -5,7 +5,7 @@
 #include "_kernels/view.cuh"
 
 // All rows, or all columns. A line's size is the exponent of its largest entry. NaN does not count.
-// Its zeros are counted up to the diagonal.
+// Its zeros are counted up to its first other entry.
 struct LineSizes {
   FIELDS_OF(LineSizes, a, sizes, zeros, lanes, blocks);
 };
@@ -21,19 +21,19 @@ inline Index total_over_lanes(int lanes, Index own) {
 }
 
 inline void measure(const LineSizes& lines, Index block, Index batch) {
-  const Index n = lines.a.rows, task = own_task(block, lines.lanes), matrix = task / n, diagonal = task - matrix * n;
-  const Real* line = lines.a.data + matrix * lines.a.batch_stride + diagonal * lines.a.row_stride;
+  const Index n = lines.a.rows, task = own_task(block, lines.lanes), matrix = task / n;
+  const Real* line = lines.a.data + matrix * lines.a.batch_stride + (task - matrix * n) * lines.a.row_stride;
   const int lanes = lines.lanes, own = lane() & lanes - 1, count = matrix < batch ? n : 0;
   pdl_launch_dependents();
   pdl_wait();
   Real largest = 0;
-  int zeros = 0;
+  int zeros = count;
 #pragma unroll 8
   for (int i = own; i < count; i += lanes) {
     const Real entry = line[i * lines.a.column_stride];
-    largest = fmax(largest, fabs(entry)), zeros += i < diagonal && entry == 0;
+    largest = fmax(largest, fabs(entry)), zeros = entry == 0 ? zeros : min(zeros, i);
   }
-  largest = largest_over_lanes(lanes, largest), zeros = total_over_lanes(lanes, zeros);
+  largest = largest_over_lanes(lanes, largest), zeros = -largest_over_lanes(lanes, -zeros);
   if (count && own == 0) lines.sizes[task] = scaling_exponent(largest), lines.zeros[task] = zeros;
 }
 
@@ -75,7 +75,7 @@ extern "C" __global__ void row_scales(const __grid_constant__ RowScales problem)
   const Index first = matrix * n;
   pdl_launch_dependents();
   pdl_wait();
-  Index excess = 0;  // of the upper triangle's zeros over the lower's
+  Index excess = 0;  // of the columns' leading zeros over the rows'
 #pragma unroll 4
   for (int i = lane() & lanes - 1; i < n; i += lanes)
     excess += problem.columns.zeros[first + i] - problem.rows.zeros[first + i];

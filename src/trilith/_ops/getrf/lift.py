@@ -1,7 +1,7 @@
 """LU for determinants. A matrix may first be transposed, and its rows are scaled by powers of two. Both are exact.
 
-Pivoting leaves an upper triangular matrix as it is, but mixes a lower one's rows, which can cost every digit. So the
-triangle that has more zeros is made the lower.
+Pivoting leaves an upper triangular matrix as it is, but mixes a lower one's rows, which can cost every digit.
+Elimination skips a row's leading zeros, so a matrix is transposed if its columns have more of them.
 
 Pivoting ignores the columns' units but not the rows': what rounding leaves of a zero in a large row can beat a small
 row's true pivot. So small rows are lifted to near the largest. If the columns' sizes are spread more than the rows',
@@ -101,8 +101,8 @@ def restage(a: Tensor, **results: Tensor) -> None:
 
 def reference(a: Tensor) -> tuple[Tensor, ...]:
     """The factors, pivots, scales, which matrices are transposed, and info."""
-    is_zero = a == 0
-    is_transposed = is_zero.triu().sum((-2, -1), keepdim=True) > is_zero.tril().sum((-2, -1), keepdim=True)
+    of_columns, of_rows = ((a == 0).cummin(axis).values.sum((-2, -1), keepdim=True) for axis in (-2, -1))
+    is_transposed = of_columns > of_rows
     a = a.mT.where(is_transposed, a)
     scales = _scales_of(a) if a.numel() else a.new_empty(*a.shape[:-1], 1)
     factors, pivots, info = torch.linalg.lu_factor_ex(scales * a)
