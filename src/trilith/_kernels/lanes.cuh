@@ -7,8 +7,8 @@ template <class T, class Join> T over_lanes(int lanes, T own, Join join) {
   return own;
 }
 
-inline Real sum_over_lanes(int lanes, Real own) {
-  return over_lanes(lanes, own, [](Real x, Real y) { return x + y; });
+template <class T> T sum_over_lanes(int lanes, T own) {
+  return over_lanes(lanes, own, [](T x, T y) { return x + y; });
 }
 
 // None may be NaN.

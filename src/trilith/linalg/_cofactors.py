@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from trilith._ops.getrf.determinant import signed_product
+from trilith._ops.getrf.lift import turned
 from trilith._tensor.dtypes import exponents_of, ldexp
 from trilith._torch.autograd import Derivatives
 from trilith._torch.library import on_own_shards
 from trilith._torch.operation import Operation, Result
-from trilith.linalg._lifted_lu import lifted_lu, turned
+from trilith.linalg._lifted_lu import lifted_lu
 from trilith.linalg._lu import LASWP
 from trilith.linalg._solves import SOLVE_TRIANGULAR
 

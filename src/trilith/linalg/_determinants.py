@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trilith._ops.getrf import determinant
+from trilith._ops.getrf.lift import turned
 from trilith._tensor.checks import Array, as_square
 from trilith._tensor.dtypes import power_of_two_below
 from trilith._torch.autograd import Changes, Derivatives, Wanted
@@ -14,7 +15,7 @@ from trilith._torch.call_cache import writes
 from trilith._torch.operation import Operation, Result
 from trilith.linalg._cofactors import COFACTORS
 from trilith.linalg._general import SOLVE
-from trilith.linalg._lifted_lu import lifted_lu, turned
+from trilith.linalg._lifted_lu import lifted_lu
 from trilith.linalg._outputs import checked_outputs, delivered
 from trilith.linalg._pinv import largest_entries
 

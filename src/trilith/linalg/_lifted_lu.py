@@ -18,11 +18,6 @@ def lifted_lu(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return factors, pivots[..., None], scales, is_transposed
 
 
-def turned(x: Tensor, is_transposed: Tensor) -> Tensor:
-    """With some of its matrices transposed."""
-    return x.mT.where(is_transposed, x)
-
-
 def _results(a: Tensor) -> dict[str, Result]:
     usual = GETRF.results(A=a)
     own = {"scales": Result((*a.shape[:-1], 1), a.dtype), "is_transposed": Result((*a.shape[:-2], 1, 1), torch.bool)}

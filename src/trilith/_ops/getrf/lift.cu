@@ -16,10 +16,6 @@ struct RowScales {
 
 inline Index own_task(Index block, int lanes) { return (block * blockDim.x + threadIdx.x) >> __ffs(lanes) - 1; }
 
-inline Index total_over_lanes(int lanes, Index own) {
-  return over_lanes(lanes, own, [](Index x, Index y) { return x + y; });
-}
-
 inline void measure(const LineSizes& lines, Index block, Index batch) {
   const Index n = lines.a.rows, task = own_task(block, lines.lanes), matrix = task / n;
   const Real* line = lines.a.data + matrix * lines.a.batch_stride + (task - matrix * n) * lines.a.row_stride;
@@ -54,7 +50,7 @@ struct Spread {
       if (const int size = sizes[i]; size > kLeastExponent)
         largest = max(largest, size), least = min(least, size), shortfall -= size, ++count;
     largest = largest_over_lanes(lanes, largest), least = -largest_over_lanes(lanes, -least);
-    shortfall = total_over_lanes(lanes, shortfall + Index(count) * largest);
+    shortfall = sum_over_lanes(lanes, shortfall + Index(count) * largest);
   }
 };
 
@@ -79,7 +75,7 @@ extern "C" __global__ void row_scales(const __grid_constant__ RowScales problem)
 #pragma unroll 4
   for (int i = lane() & lanes - 1; i < n; i += lanes)
     excess += problem.columns.zeros[first + i] - problem.rows.zeros[first + i];
-  const bool is_transposed = total_over_lanes(lanes, excess) > 0;
+  const bool is_transposed = sum_over_lanes(lanes, excess) > 0;
   const LineSizes& lines = is_transposed ? problem.columns : problem.rows;
   const int *sizes = lines.sizes + first, *others = (is_transposed ? problem.rows : problem.columns).sizes + first;
   const Spread rows(sizes, n, lanes), columns(others, n, lanes);

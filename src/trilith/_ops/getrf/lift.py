@@ -101,12 +101,18 @@ def restage(a: Tensor, **results: Tensor) -> None:
 
 def reference(a: Tensor) -> tuple[Tensor, ...]:
     """The factors, pivots, scales, which matrices are transposed, and info."""
-    of_columns, of_rows = ((a == 0).cummin(axis).values.sum((-2, -1), keepdim=True) for axis in (-2, -1))
+    is_zero = a == 0
+    of_columns, of_rows = (is_zero.cummin(axis).values.sum((-2, -1), keepdim=True) for axis in (-2, -1))
     is_transposed = of_columns > of_rows
-    a = a.mT.where(is_transposed, a)
+    a = turned(a, is_transposed)
     scales = _scales_of(a) if a.numel() else a.new_empty(*a.shape[:-1], 1)
     factors, pivots, info = torch.linalg.lu_factor_ex(scales * a)
     return factors, pivots, scales, is_transposed, info
+
+
+def turned(x: Tensor, is_transposed: Tensor) -> Tensor:
+    """With some of its matrices transposed."""
+    return x.mT.where(is_transposed, x)
 
 
 def _scales_of(a: Tensor) -> Tensor:
